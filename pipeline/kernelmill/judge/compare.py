@@ -27,35 +27,53 @@ class Tally:
         truth = expected.truth
         if not truth.numel():
             return
-        if found.is_floating_point():
-            self._unwritten += int(((bits(found) == -1) & ~truth.isnan()).sum())
-            allowance = expected.allowance()
-            rounded = truth.to(found.dtype).double()
-            found = found.double()
-            exact = (found == rounded) | (found.isnan() & truth.isnan())
-            error = (found - truth).where(~exact, 0.0)
-            excess = (error.abs() / allowance).nan_to_num_(nan=torch.inf, posinf=torch.inf)
-            self.zeros_would_pass &= bool((truth.abs() <= allowance).all())
-            # Counted from the correctly rounded result, whose own error need not average out.
-            drift = (found - rounded).where(~exact, 0.0)
-            mean = error.abs() / expected.allowance(MEAN_ROUNDING_LIMIT)
-            signed = drift * truth.sign() / expected.allowance(SIGNED_ROUNDING_LIMIT)
-            self._mean += mean.sum().item()
-            self._signed += signed.nansum().item()
-            if truth.ndim > 1 and truth.shape[-1] >= _FEWEST_FOR_A_MEAN:
-                rows = torch.maximum(mean.mean(-1), signed.mean(-1).abs()) / ROW_SLACK
-                if (worst := rows.max().item()) > 1:
-                    row = _place(rows, origin)[1]
-                    self._row_objection = f"row {row} is off throughout, by {worst:.2g} times the allowed mean error"
-        else:
-            other = truth if expected.in_float32 is None else expected.in_float32
-            excess = torch.where((found == truth) | (found == other), 0.0, torch.inf)
-            self.zeros_would_pass &= not truth.any()
         self.values += truth.numel()
+        if found.is_floating_point():
+            if self.zeros_would_pass:
+                self.zeros_would_pass = bool((truth.abs() <= expected.allowance()).all())
+            # A correctly rounded element has no error to count, and in half precision nearly all are.
+            differs = found != truth.to(found.dtype)
+        else:
+            self.zeros_would_pass &= not truth.any()
+            differs = (found != truth) & (found != (truth if expected.in_float32 is None else expected.in_float32))
+        places = differs.flatten().nonzero()[:, 0]
+        if not len(places):
+            return
+        found, wanted = bits(found).take(places).view(found.dtype), expected.at(places)
+        if found.is_floating_point():
+            excess, mean, signed = self._weigh(found, wanted)
+            if truth.ndim > 1 and truth.shape[-1] >= _FEWEST_FOR_A_MEAN:
+                mean, signed = (truth.new_zeros(truth.shape).put_(places, part).mean(-1) for part in (mean, signed))
+                self._check_rows(torch.maximum(mean, signed.abs()) / ROW_SLACK, origin)
+        else:
+            excess = torch.full(places.shape, torch.inf, device=places.device)
         self.off += int((excess > 1).sum())
         if (worst := excess.max().item()) > self.worst:
-            at, place = _place(excess, origin)
-            self.worst, self.worst_text = worst, f"worst at {place}: {_apart(found[at].item(), truth[at].item())}"
+            at = excess.argmax()
+            apart = _apart(found[at].item(), wanted.truth[at].item())
+            self.worst, self.worst_text = worst, f"worst at {_place(places[at], truth.shape, origin)}: {apart}"
+
+    def _weigh(self, found: torch.Tensor, expected: Expectation) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Each element's error as a share of what is allowed: for one element, for the mean, for the signed mean."""
+        truth = expected.truth
+        unwritten = (bits(found) == -1) & ~truth.isnan()
+        rounded, found = truth.to(found.dtype).double(), found.double()
+        counts = ~(found.isnan() & truth.isnan())
+        error = (found - truth).where(counts, 0.0).abs_()
+        # Counted from the correctly rounded result, whose own error need not average out.
+        drift = (found - rounded).where(counts, 0.0)
+        mean = error / expected.allowance(MEAN_ROUNDING_LIMIT)
+        signed = drift * truth.sign() / expected.allowance(SIGNED_ROUNDING_LIMIT)
+        sums = torch.stack([unwritten.sum(), mean.sum(), signed.nansum()]).tolist()
+        self._unwritten += int(sums[0])
+        self._mean += sums[1]
+        self._signed += sums[2]
+        return (error / expected.allowance()).nan_to_num_(nan=torch.inf, posinf=torch.inf), mean, signed
+
+    def _check_rows(self, excess: torch.Tensor, origin: list[int]) -> None:
+        if (worst := excess.max().item()) > 1:
+            row = _place(excess.argmax(), excess.shape, origin)
+            self._row_objection = f"row {row} is off throughout, by {worst:.2g} times the allowed mean error"
 
     @property
     def bias(self) -> float:
@@ -79,10 +97,9 @@ def biased(bias: float) -> str:
     return f"values are too {'large' if bias > 0 else 'small'} throughout, by {abs(bias):.2g} times the allowed bias"
 
 
-def _place(values: torch.Tensor, origin: list[int]) -> tuple[tuple[int, ...], list[int]]:
-    """Where the largest is: in the chunk, and in the whole output."""
-    at = tuple(int(index) for index in torch.unravel_index(values.argmax().cpu(), values.shape))
-    return at, [index + start for index, start in zip(at, origin, strict=False)]
+def _place(flat: torch.Tensor, shape: torch.Size, origin: list[int]) -> list[int]:
+    """In the whole output, from an index into the flattened chunk."""
+    return [int(index) + start for index, start in zip(torch.unravel_index(flat.cpu(), shape), origin, strict=False)]
 
 
 def _apart(found: float, wanted: float) -> str:

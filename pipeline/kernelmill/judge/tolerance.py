@@ -45,6 +45,15 @@ class Expectation:
         noise = self.noise if roundings < ROUNDING_LIMIT else self.noise + self.cut
         return roundings * self.rounding + NOISE_LIMIT * noise
 
+    def at(self, places: torch.Tensor) -> "Expectation":
+        """Of some elements, by their indices into the flattened truth."""
+
+        def pick(part: torch.Tensor) -> torch.Tensor:
+            return part.expand_as(self.truth).take(places) if part.ndim else part
+
+        cut = pick(self.cut) if isinstance(self.cut, torch.Tensor) else self.cut
+        return Expectation(self.truth.take(places), pick(self.rounding), pick(self.noise), cut=cut)
+
 
 @dataclass(frozen=True)
 class Output:
@@ -78,9 +87,10 @@ def expect(reference: Reference, inputs: Inputs, outputs: list[Output], seed: in
         truth, limits = truth.double(), torch.finfo(output.dtype)
         working = torch.finfo(torch.float64 if limits.bits == 64 else torch.float32)
         size, unit = _finite(truth), working.eps / 2
+        peak = _row_max(size)
         estimates = [
-            (_TF32 if tf32 else unit) * _row_max(torch.maximum(size, swing)),
-            unit * output.growth * _row_max(size),
+            (_TF32 if tf32 else unit) * torch.maximum(peak, _row_max(swing)),
+            unit * output.growth * peak,
             # The swing is the root of the summed squares of the terms, so this bounds the sum of their sizes.
             unit * (output.terms * _row_mean(swing.square())).sqrt(),
         ]
@@ -95,7 +105,7 @@ def expect(reference: Reference, inputs: Inputs, outputs: list[Output], seed: in
         if limits.bits < 32 or on_fp8_cores:
             eps = max(limits.eps, torch.finfo(torch.bfloat16).eps) if on_fp8_cores else limits.eps  # they give no more
             least = _typical(size).maximum(_TERMS_SHARE * _finite(terms[at]) if terms else nothing)
-            rounding = eps / 2 * size.maximum(least).clamp(min=limits.tiny)
+            rounding = size.maximum(least.clamp(min=limits.tiny)).mul_(eps / 2)
         cut = _FP8_CUT * _row_max(swing) if on_fp8_cores else 0.0
         expectations.append(Expectation(truth, rounding, noise, cut=cut))
     return expectations
