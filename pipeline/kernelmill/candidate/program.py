@@ -35,6 +35,7 @@ from kernelmill.errors import KernelFault
 from kernelmill.inspection import compile_times
 from kernelmill.inspection.describe import describe
 from kernelmill.inspection.tracing import Trace
+from kernelmill.process.server import hash_triton
 from kernelmill.process.tree import confine, die_with_parent
 from kernelmill.records.measurement import Precision
 
@@ -276,5 +277,6 @@ def _precision() -> Precision:
 
 if __name__ == "__main__":  # under compute-sanitizer, with the channel as standard input
     die_with_parent()
+    hash_triton()
     serve(Connection(os.dup(0)))
     os._exit(0)

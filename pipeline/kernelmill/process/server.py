@@ -167,15 +167,19 @@ def _live(served: _Served) -> NoReturn:
         os._exit(status)
 
 
+def hash_triton() -> None:
+    """Triton hashes its own library at a process's first launch, which takes 0.4 s."""
+    with contextlib.suppress(ImportError, AttributeError):
+        pkgutil.resolve_name("triton.runtime.cache:triton_key")()
+
+
 def main() -> None:
     listener = socket.socket(fileno=int(sys.argv[1]))
     gc.disable()  # collecting would slow the imports, and make every child copy the pages that it walks
     for module in _PRELOADED:
         importlib.import_module(module)
     if os.environ.get("TRITON_INTERPRET") != "1":
-        # It hashes Triton's own library, which each child that launches a kernel would spend 0.4 s on.
-        with contextlib.suppress(ImportError, AttributeError):
-            pkgutil.resolve_name("triton.runtime.cache:triton_key")()
+        hash_triton()
     gc.freeze()
     gc.enable()
     os.chdir("/")
