@@ -2,22 +2,23 @@
 
     python benchmarks/repeatability.py [--runs 5] [OP ...]
 
-Run it from a workspace. A first run, with all cores and empty caches, times some versions while others compile and are
-judged. Each later run times everything again in new processes, and the last does so with one core. After each of those
-but the last, another new process times the same versions with triton.testing.do_bench.
+Run it from a workspace. The first run, with all cores and an empty cache, times some versions while others compile and
+are judged. Each later run times everything again in new processes, and the last does so with one core. After each run,
+another new process times the same versions with triton.testing.do_bench.
 """
 
 import argparse
 import contextlib
 import functools
+import importlib.util
 import multiprocessing
 import os
-import runpy
 import statistics
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 import triton.testing
@@ -26,6 +27,7 @@ from workspaces import platform_of, run, summary_of, with_ops
 
 from kernelmill.judge.reference import Reference
 from kernelmill.records.summary import WorkloadSummary
+from kernelmill.records.version import BenchmarkRecord
 from kernelmill.reporting.wording import sizes
 from kernelmill.workspace.plan import plan_workspace
 
@@ -36,14 +38,28 @@ LONG_US = 20
 CROWDING_LIMIT = 0.01
 
 
-def reported(workspace: Path, *flags: str) -> Times:
-    run(workspace, *flags)
+def reported(workspace: Path) -> Times:
     return {
         (name, index, version): us
         for name, op in summary_of(workspace).ops.items()
         for index, workload in enumerate(op.workloads)
         for version, us in workload.versions_us.items()
     }
+
+
+def first_timed(workspace: Path) -> Times:
+    """By `benchmark`. The reports show `select`'s times instead, which are taken when the crowd has thinned."""
+    records = map(BenchmarkRecord.read, workspace.glob("results/*/*/*/*/benchmark.json"))
+    return {(r.op, index, r.version): timing.median_us for r in records for index, timing in r.timings.items()}
+
+
+@functools.cache
+def solve_of(op: str, version: str) -> Any:
+    found = importlib.util.spec_from_file_location("kernel", Path("specs", op, f"{version}.py").absolute())
+    assert found and found.loader
+    module = importlib.util.module_from_spec(found)
+    found.loader.exec_module(module)
+    return module.solve
 
 
 def by_do_bench(workspace: Path, wanted: Times) -> Times:
@@ -53,7 +69,7 @@ def by_do_bench(workspace: Path, wanted: Times) -> Times:
     with contextlib.chdir(workspace):
         ops = plan_workspace("any", "any").ops
         for name, index, version in wanted:
-            spec, solve = ops[name].spec, runpy.run_path(f"specs/{name}/{version}.py")["solve"]
+            spec, solve = ops[name].spec, solve_of(name, version)
             inputs = Reference(ops[name].snapshot, "cuda").inputs(spec.workload_cases[index])
             named = {key: inputs.pop(key) for key, given in spec.inputs.items() if given.keyword}
             call = functools.partial(solve, *inputs.values(), **named)
@@ -74,22 +90,22 @@ def main() -> int:
     parser.add_argument("ops", nargs="*", default=OPS, metavar="OP")
     parser.add_argument("--runs", type=int, default=5)
     args = parser.parse_args()
-    ours, theirs = [], []
+    ours, firsts, theirs = [], [], []
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TRITON_CACHE_DIR"] = f"{scratch}/cache"
         workspace = with_ops(Path(scratch, "workspace"), args.ops)
-        crowded = reported(workspace, "--cores", "all")
-        if not crowded:
-            sys.exit("nothing was timed: this needs a GPU")
-        for _ in range(args.runs):
-            ours.append(reported(workspace, "--cores", "all", "--forcerun", "benchmark"))
+        for cores in ["all"] * (args.runs - 1) + ["1"]:
+            run(workspace, "--cores", cores, "--forcerun", "benchmark")
+            ours.append(reported(workspace))
+            if not ours[0]:
+                sys.exit("nothing was timed: this needs a GPU")
+            firsts.append(first_timed(workspace))
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                theirs.append(fresh.submit(by_do_bench, workspace, crowded).result())
-        alone = reported(workspace, "--cores", "1", "--forcerun", "benchmark")
-        summary = summary_of(workspace)
+                theirs.append(fresh.submit(by_do_bench, workspace, ours[0]).result())
+        crowded, alone, summary = firsts[0], firsts[-1], summary_of(workspace)
 
     rows, apart, disturbed = [], 0, 0
-    for key in crowded:
+    for key in sorted(crowded):
         workload = summary.ops[key[0]].workloads[key[1]]
         times, peers = [found[key] for found in ours], [found[key] for found in theirs if found]
         us, crowding = statistics.median(times), crowded[key] / alone[key] - 1

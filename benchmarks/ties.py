@@ -3,8 +3,7 @@
     python benchmarks/ties.py [--tries 20] [OP/VERSION ...]
 
 Run it from the checkout. Each try is a contest as `select` holds it, in new processes, on the op's first workload. The
-3% are programs of a vector addition that do the first blocks a second time, long after those have left the L2. The
-versions that are named are timed against their copies too.
+kernel is a vector addition; the versions that are named are timed against their copies too.
 """
 
 import argparse
@@ -13,6 +12,7 @@ from collections import Counter
 from pathlib import Path
 
 from judge_rates import library, probe
+from padded_add import padded_add
 from tabulate import tabulate
 
 from kernelmill.judge.rig import Rig, Subject
@@ -20,21 +20,6 @@ from kernelmill.stages.contests import time_together, version_contender
 from kernelmill.timing.ranking import cost_of
 
 LEAST_SHARE = 19 / 20
-ADD = """
-import triton
-import triton.language as tl
-
-@triton.jit
-def add(x_ptr, y_ptr, out_ptr, N, blocks, BLOCK: tl.constexpr):
-    block = tl.program_id(0)
-    offs = tl.where(block < blocks, block, block - blocks) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out_ptr + offs, tl.load(x_ptr + offs, offs < N) + tl.load(y_ptr + offs, offs < N), offs < N)
-
-def solve(x, y):
-    out, blocks = x.new_empty(len(x)), triton.cdiv(len(x), 1024)
-    add[(round(blocks * {work}),)](x, y, out, len(x), blocks, 1024)
-    return out
-"""
 
 
 def outcome(rig: Rig, first: str, second: str) -> tuple[str, float]:
@@ -52,9 +37,9 @@ def main() -> int:
     parser.add_argument("versions", nargs="*", metavar="OP/VERSION")
     parser.add_argument("--tries", type=int, default=20)
     args = parser.parse_args()
-    plain = ADD.format(work=1)
+    plain = padded_add(1)
     pairs = [("vector_add", "a copy", plain, plain, "ties")]
-    pairs.append(("vector_add", "3% more work", plain, ADD.format(work=1.03), "loses"))
+    pairs.append(("vector_add", "3% more work", plain, padded_add(1.03), "loses"))
     for version in map(Path, args.versions):
         source = Path("specs", f"{version}.py").read_text()
         pairs.append((version.parent.name, f"a copy of {version.name}", source, source, "ties"))

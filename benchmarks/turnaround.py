@@ -1,12 +1,14 @@
-"""How long an author waits: for one dropped softmax file, and for each of a batch.
+"""How long an author waits: for one new softmax file, dropped or checked, and for each of a batch.
 
     python benchmarks/turnaround.py [--batch 30]
 
 Run it from the checkout; it uses the GPU if there is one. The workspace has been run before. The new files are copies
-of softmax v3 whose kernels have new names, so each is compiled anew, and each is fast enough to be among the leaders.
+of the library's versions whose kernels have new names, so each is compiled anew. A copy of v1 leaves the leaders'
+times standing; one of the best has them all timed again, with the baselines. The batch copies each in turn.
 """
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -14,32 +16,37 @@ import secrets
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
-from workspaces import platform_of, run, summary_of, with_ops
+from workspaces import kernelmill, platform_of, run, summary_of, with_ops
 
-ONE_LIMIT_S, EACH_LIMIT_S = 20, 4
+OP = Path("specs", "softmax")
+LIMITS_S = {"run": 20, "check": 15}
+EACH_LIMIT_S = 4
 
 
-def drop(workspace: Path, count: int) -> float:
+def drop(workspace: Path, originals: Iterable[str], command: str, label: str) -> float:
     """Prints where the time goes, and returns the seconds until all are in the summary."""
-    op = workspace / "specs" / "softmax"
-    names = [f"new_{secrets.token_hex(4)}" for _ in range(count)]
-    for name in names:
-        source = re.sub(r"\bsoftmax_(\w+)", rf"{name}_\1", (op / "v3.py").read_text())
-        (op / f"{name}.py").write_text(f"{source}\nNAME = {name!r}\n")
+    files = []
+    for original in originals:
+        name = f"new_{secrets.token_hex(4)}"
+        source = re.sub(r"\bsoftmax_(\w+)", rf"{name}_\1", (OP / f"{original}.py").read_text())
+        files.append(workspace / OP / f"{name}.py")
+        files[-1].write_text(f"{source}\nNAME = {name!r}\n")
     (journal,) = workspace.glob("results/*/log.jsonl")
     known = len(journal.read_text().splitlines())
-    seconds, _ = run(workspace, "--cores", "all")
+    seconds, _ = kernelmill(workspace, command, *(map(str, files) if command == "check" else ()))
 
-    versions = summary_of(workspace).ops["softmax"].versions
-    if failed := [f"{name}: {versions[name].reason}" for name in names if versions[name].verdict != "passed"]:
+    versions = summary_of(workspace).ops[OP.name].versions
+    if failed := [f"{file}: {versions[file.stem].reason}" for file in files if versions[file.stem].verdict != "passed"]:
         sys.exit("\n".join(failed))
     stages: Counter[str] = Counter()
     for line in map(json.loads, journal.read_text().splitlines()[known:]):
         stages[line["stage"]] += line["seconds"]
     jobs = ", ".join(f"{stage} {spent:.1f}" for stage, spent in stages.items())
-    print(f"{count} new: {seconds:.1f} s, {seconds / count:.1f} s each. Seconds in jobs, waits included: {jobs}")
+    each = f", {seconds / len(files):.1f} s each" if files[1:] else ""
+    print(f"{command}, {label}: {seconds:.1f} s{each}. Seconds in jobs, waits included: {jobs}")
     return seconds
 
 
@@ -47,13 +54,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--batch", type=int, default=30)
     args = parser.parse_args()
+    missed = False
     with tempfile.TemporaryDirectory() as scratch:
-        workspace = with_ops(Path(scratch), ["softmax"])
-        run(workspace, "--cores", "all")
+        workspace = with_ops(Path(scratch), [OP.name])
+        run(workspace)
         summary = summary_of(workspace)
         print(f"{platform_of(summary)}; KERNELMILL_IDLE_S={os.environ.get('KERNELMILL_IDLE_S', '')}")
-        one, batch = drop(workspace, 1), drop(workspace, args.batch)
-    return int(summary.is_timed and (one > ONE_LIMIT_S or batch / args.batch > EACH_LIMIT_S))
+        op = summary.ops[OP.name]
+        assert op.best
+        for original, command in itertools.product(["v1", op.best], LIMITS_S):
+            missed |= drop(workspace, [original], command, f"a copy of {original}") > LIMITS_S[command]
+        batch = itertools.islice(itertools.cycle(op.versions), args.batch)
+        missed |= drop(workspace, batch, "run", f"{args.batch} copies") > EACH_LIMIT_S * args.batch
+    return int(summary.is_timed and missed)
 
 
 if __name__ == "__main__":

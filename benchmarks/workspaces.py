@@ -5,14 +5,15 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from kernelmill.bundle import module_command
 from kernelmill.records.summary import Summary
 from kernelmill.workspace.layout import SPECS
 
-COMMAND = [*module_command(sys.executable, "kernelmill.__main__"), "run"]
+_PROGRAM = module_command(sys.executable, "kernelmill.__main__")
+COMMAND = [*_PROGRAM, "run"]
 
 
 def with_ops(folder: Path, ops: Iterable[str]) -> Path:
@@ -23,12 +24,16 @@ def with_ops(folder: Path, ops: Iterable[str]) -> Path:
 
 
 def run(workspace: Path, *flags: str) -> tuple[float, float]:
+    return kernelmill(workspace, "run", *flags)
+
+
+def kernelmill(workspace: Path, *words: str, statuses: Container[int] = (0,)) -> tuple[float, float]:
     """The seconds that it took, and the most megabytes that one of its processes held."""
     started = time.monotonic()
     with (workspace / "output.txt").open("w") as output:
-        process = subprocess.Popen([*COMMAND, *flags], cwd=workspace, stdout=output, stderr=output)
+        process = subprocess.Popen([*_PROGRAM, *words], cwd=workspace, stdout=output, stderr=output)
         _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    if os.waitstatus_to_exitcode(status) not in statuses:
         sys.exit((workspace / "output.txt").read_text())
     return time.monotonic() - started, usage.ru_maxrss / 1024
 
