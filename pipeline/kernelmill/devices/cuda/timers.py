@@ -5,6 +5,7 @@ The spin lasts a known number of cycles, so its length also tells the clock at w
 
 import itertools
 import statistics
+import warnings
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -27,7 +28,7 @@ def by_cupti(laps: Sequence[Lap], lead_cycles: int) -> Round:
     """GPU activity records, from the first start to the last end of what a call launches on any stream."""
     speck = _flush_buffer()[:1]
     for spare in _SPARE_LAUNCHES:
-        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        with _profiler() as profiler:
             for _ in range(spare + next(_sessions)):
                 speck.neg_()
             for lap in laps:
@@ -49,7 +50,7 @@ def by_events(laps: Sequence[Lap], lead_cycles: int) -> Round:
 @cache
 def start_profiler() -> None:
     """The first start takes a second or more."""
-    with profile(activities=[ProfilerActivity.CUDA]):
+    with _profiler():
         _flush_buffer().sum()
         torch.cuda._sleep(1)
         torch.cuda.synchronize()
@@ -68,6 +69,12 @@ def round_from(events: list[Any], count: int, lead_cycles: int) -> Round | None:
         raise KernelFault("disqualified", "did no work on the GPU in a timed call")
     spin_us = statistics.median(_span_us([events[at]]) for at in markers[::2])
     return Round(samples_us=[_span_us(launched) for launched in calls], clock_mhz=lead_cycles / spin_us)
+
+
+def _profiler() -> profile:
+    # torch 2.11 warns of cycles where there are none (pytorch/pytorch#180348), which logs would lay to the kernel.
+    warnings.filterwarnings("ignore", ".*Profiler clears events")
+    return profile(activities=[ProfilerActivity.CUDA])
 
 
 def _between_markers(lap: Lap, lead_cycles: int) -> None:
