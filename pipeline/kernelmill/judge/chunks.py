@@ -96,8 +96,13 @@ def _cut(spec: Spec, axis: str, case: Case, inputs: Inputs, pieces: int) -> Iter
     for start in range(0, size, step):
         length = min(step, size - start)
         parts = {
-            name: inputs[name].narrow(tensor.shape.index(axis) - len(tensor.shape), start, length)
+            name: _aligned(inputs[name].narrow(tensor.shape.index(axis) - len(tensor.shape), start, length))
             for name, tensor in spec.tensors.items()
             if axis in tensor.names
         }
         yield Chunk(inputs | parts, start, length)
+
+
+def _aligned(part: torch.Tensor) -> torch.Tensor:
+    """As the whole was: cuBLAS refuses the scales of a float8 product otherwise."""
+    return part.clone() if part.data_ptr() % 16 else part
