@@ -22,11 +22,12 @@ def reference_of(body, inputs, dtype="float32", **keys):
     return Reference(SpecRecord(spec=spec, reference_source=source), "cpu")
 
 
-def tally(body, inputs, dtype, candidate, ranges=(), **keys):
+def tally(body, inputs, dtype, candidate, ranges=(), thorough=True, **keys):
     reference = reference_of(body, inputs, dtype, **keys)
     given = reference.inputs(reference.spec.workload_cases[0].model_copy(update={"ranges": dict(ranges)}))
     found = candidate(*given.values())
-    (expected,) = expect(reference, given, [Output(found.dtype, SIZES["K"] if "@" in body else 1)], seed=1)
+    output = Output(found.dtype, SIZES["K"] if "@" in body else 1)
+    (expected,) = expect(reference, given, [output], seed=1, thorough=thorough)
     result = Tally()
     result.add(found, expected, [0] * found.ndim)
     return result
@@ -84,6 +85,16 @@ def test_attention_may_round_its_probabilities_to_the_half_dtype():
         return (weights.bfloat16().float() @ x.float() / weights.sum(-1, keepdim=True)).bfloat16()
 
     assert tally("(x @ x.T / 1024).softmax(-1) @ x", ROWS, "bfloat16", flash).objection is None
+
+
+def test_a_value_may_fall_on_either_side_of_a_jump_that_float32_cannot_place():
+    def by_a_reciprocal(x):
+        return (x * (1 / 0.0003)).floor()
+
+    question = "(x / 0.0003).floor()", ROWS, "float32"
+    assert tally(*question, by_a_reciprocal).objection is None
+    assert "values off" in tally(*question, by_a_reciprocal, thorough=False).objection
+    assert "values off" in tally(*question, lambda x: by_a_reciprocal(x.half().float())).objection
 
 
 def test_small_probabilities_count_beside_large_ones():
@@ -160,3 +171,13 @@ def test_chunks_cover_the_output_once(monkeypatch):
         chunks.region(total, chunk.origin_in(total, part, spec), part).add_(part)
     assert len(pieces) == 5
     torch.testing.assert_close(total, reference.oracle(inputs)[0].float())
+
+
+def test_a_chunk_is_aligned_as_cublas_wants_the_scales_of_a_product(monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 2**14)
+    monkeypatch.setitem(SIZES, "M", 17)
+    reference = reference_of("x * scale[:, None]", ROWS | {"scale": {"shape": ["M"]}})
+    spec, case = reference.spec, reference.spec.workload_cases[0]
+    inputs = reference.inputs(case)
+    _, second = chunks.chunks(spec, ["M"], case, inputs, reference.outline(case, inputs))
+    assert second.inputs["scale"].data_ptr() % 16 == 0 and second.inputs["scale"].equal(inputs["scale"][9:])

@@ -65,7 +65,30 @@ def test_weights_may_be_rounded_where_the_values_cancel_but_a_bias_still_shows(r
     question = Question(rig, Case(axes=axes, dtype="bfloat16", scalars={"causal": False}, ranges=ranges))
     torchs = rig.reference.returned(question.inputs)[0]
     assert question.tally([torchs], probed=True)[0].objection is None
-    assert question.tally([(1.01 * torchs.float()).bfloat16()], probed=True)[0].objection
+    assert question.tally([(1.01 * torchs.float()).bfloat16()], probed=True, thorough=True)[0].objection
+
+
+@pytest.mark.parametrize(("heads", "keys", "q"), [(256, 7, "shifted"), (4096, 2, "unit")])
+def test_float32_scores_may_be_summed_in_another_order_than_torchs(rig, heads, keys, q):
+    """As tl.dot does on a GPU. Under the interpreter it shares torch's order, and so its errors."""
+    axes, ranges = {"B": heads // 256, "H": 256, "S": keys, "D": 128}, {"q": q, "k": "shifted"}
+    question = Question(rig, Case(axes=axes, dtype="float32", scalars={"causal": False}, ranges=ranges, seed=1))
+    q, k, v, _ = question.inputs.values()
+    scores = sum(q[..., [d]] * k[..., [d]].mT for d in reversed(range(128)))
+    found = ((scores - scores.amax(-1, keepdim=True)) * 128**-0.5).softmax(-1) @ v
+    (fair,), (strict,) = (question.tally([found], probed=True, thorough=thorough) for thorough in (True, False))
+    assert fair.objection is None and not fair.zeros_would_pass
+    assert strict.worst > 2 * fair.worst
+    for wrong in 1.001 * found, rig.reference.returned(question.inputs | {"k": k.half().float()})[0]:
+        assert question.tally([wrong], probed=True, thorough=True)[0].objection
+
+
+def test_a_kernel_passes_that_sums_its_scores_so(rig):
+    last_partial_sum = "tl.sum(tl.cumsum(q[:, None] * k[None, :], 2) * (tl.arange(0, D) == D - 1), 2)"
+    source = edited((FOLDER / "v1.py").read_text(), 'tl.dot(q, k.T, input_precision="ieee")', last_partial_sum)
+    axes, ranges = {"B": 1, "H": 64, "S": 7, "D": 128}, {"q": "shifted", "k": "shifted"}
+    (trial,) = judge(rig, source, [Case(axes=axes, dtype="float32", scalars={"causal": False}, ranges=ranges, seed=1)])
+    assert not trial.zeros_would_pass
 
 
 @pytest.mark.parametrize("version", ["v1", "v2", "v3"])

@@ -102,14 +102,14 @@ def test_torchs_own_product_passes_only_for_a_reference_that_uses_those_cores():
     other = Rig(rig.environment, rig.snapshot.model_copy(update={"reference_source": WIDENED}))
     asked = [question(judge, 256, 128, 128, ranges={"b": "mixed"}) for judge in (rig, other)]
     found = on_hopper(*asked[0].inputs.values()).bfloat16()
-    (fair,), (strict,) = (one.tally([found], probed=True) for one in asked)
+    (fair,), (strict,) = (one.tally([found], probed=True, thorough=one is asked[1]) for one in asked)
     assert fair.objection is None and fair.worst < 0.3
     assert "values off" in strict.objection
 
 
 def test_a_float8_product_may_not_be_one_percent_high():
     asked = question(rig_of(FP8), 16, 128, 256)
-    (tally,) = asked.tally([(1.01 * on_hopper(*asked.inputs.values())).bfloat16()], probed=True)
+    (tally,) = asked.tally([(1.01 * on_hopper(*asked.inputs.values())).bfloat16()], probed=True, thorough=True)
     assert "too large throughout" in tally.objection
 
 

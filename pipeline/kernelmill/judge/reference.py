@@ -27,6 +27,7 @@ from kernelmill.workspace.plan import spec_path
 Inputs = dict[str, Any]
 
 _HUGE_ELEMENTS = 2**29
+_LEFT_FACTORS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # which argument that is
 _FP8_PRODUCTS = {"_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"}
 
 
@@ -68,9 +69,12 @@ class _Operators(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.names: set[str] = set()
+        self.longest_product = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.names.add(func.overloadpacket.__name__)
+        self.names.add(name := func.overloadpacket.__name__)
+        if name in _LEFT_FACTORS or "scaled_dot_product" in name:
+            self.longest_product = max(self.longest_product, args[_LEFT_FACTORS.get(name, 0)].shape[-1])
         return func(*args, **(kwargs or {}))
 
 
@@ -138,15 +142,22 @@ class Reference:
         """Whether it takes float8 and calls a product that torch runs on a GPU's float8 tensor cores."""
         if not any(is_float(value) and value.itemsize == 1 for value in inputs.values()):
             return False
-        with _Operators() as operators:
-            self.returned(inputs)
-        return bool(operators.names & _FP8_PRODUCTS)
+        return bool(self._operators(inputs).names & _FP8_PRODUCTS)
+
+    def longest_product(self, inputs: Inputs) -> int:
+        """The most terms that a matrix product on the way sums into one value."""
+        return self._operators(inputs).longest_product
 
     def check(self, inputs: Inputs, output: Any, rerun: Callable[..., Any]) -> str | None:
         reason = self._guarded("check", lambda: self._module.check(tuple(inputs.values()), output, rerun))
         if not isinstance(reason, str | None):
             raise SpecError(f"{self._file}: check must return a reason or None, not {reason!r:.80}")
         return reason
+
+    def _operators(self, inputs: Inputs) -> _Operators:
+        with _Operators() as operators:
+            self.returned(inputs)
+        return operators
 
     def _outline(self, case: Case, inputs: Inputs) -> Outline:
         with FlopCounterMode(display=False) as counter:

@@ -7,11 +7,11 @@ single element may also be off by what those cut from its terms.
 
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
+from kernelmill.judge.probes import Response, errors_nearby, finite_sizes, responses
 from kernelmill.judge.reference import Inputs, Reference, in_precision, is_float
 
 NOISE_LIMIT = 16
@@ -24,10 +24,9 @@ CLEAR_PASS = 0.3  # of the allowance; a correctly rounded half-precision result 
 _TF32 = 2.0**-11  # the most that one rounding changes a number, as a share of it
 _FP8_CUT = 2.0**-14  # what float8 tensor cores cut from a term on average, as a share of the running sum
 _LANES, _LONGEST_CHAIN = 32, 2**16  # the fewest that share a row's sum, and the most additions made one after another
-_PROBES = 6  # a row of one element then shows under a sixteenth of its sensitivity once in 10^8
-_NUDGE = 2.0**-30
 _TERMS_SHARE = 0.6  # of rounded terms: just over what `_typical` gives where only chance cancels, which is 0.53
-_SHORT_ROW, _STEP = 64, 2.0**-12
+_BEND_LIMIT = 2  # a right answer may lie just where the furthest probe did
+_SHORT_ROW = 64
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Expectation:
 
     truth: torch.Tensor
     rounding: torch.Tensor  # by element
-    noise: torch.Tensor  # by row
+    noise: torch.Tensor  # by row, or by element
     in_float32: torch.Tensor | None = None  # an integer result as torch computes it, which is right as well
     cut: torch.Tensor | float = 0.0  # by row: float8 tensor cores' noise, which shows only where terms cancel
 
@@ -67,44 +66,48 @@ class Output:
         return max(math.sqrt(min(max(self.terms, self.mixed / _LANES), _LONGEST_CHAIN)) / 4, 1)
 
 
-def expect(reference: Reference, inputs: Inputs, outputs: list[Output], seed: int | None) -> list[Expectation]:
-    """Without a seed the op's sensitivity is not probed, and the allowance is a lower bound."""
+def expect(
+    reference: Reference, inputs: Inputs, outputs: list[Output], seed: int | None, *, thorough: bool = False
+) -> list[Expectation]:
+    """The allowance is a lower bound unless there is a seed, with which the op is probed, and that is `thorough`."""
     wide = in_precision(inputs, torch.float64)
     truths = reference.oracle(wide)
     yardstick = reference.yardstick(inputs)
     tf32 = reference.spec.precision == "tf32" and any(is_float(v) and v.dtype == torch.float32 for v in inputs.values())
     nothing = torch.zeros((), dtype=torch.float64, device=truths[0].device)
-    swings = [nothing] * len(truths) if seed is None else _sensitivities(reference, wide, truths, seed)
+    unprobed = [Response(nothing, nothing)] * len(truths)
+    probed = unprobed if seed is None else responses(reference, wide, truths, seed, thorough=thorough)
+    longest = reference.longest_product(inputs) if thorough else 0  # attention may have 2 keys, yet scores of 128 terms
     has_short_rows = any(truth.ndim == 0 or truth.shape[-1] < _SHORT_ROW for truth in truths)
-    nearby = list(_nearby(reference, inputs, seed)) if seed is not None and yardstick and has_short_rows else []
+    nearby = list(errors_nearby(reference, inputs, seed)) if seed is not None and yardstick and has_short_rows else []
     logits = [wide[name] for name, tensor in reference.spec.tensors.items() if tensor.values == "logits"]
     terms, on_fp8_cores = reference.rounded_terms(wide), reference.uses_fp8_cores(inputs)
     expectations = []
-    for at, (truth, output, swing) in enumerate(zip(truths, outputs, swings, strict=True)):
+    for at, (truth, output, response) in enumerate(zip(truths, outputs, probed, strict=True)):
         if not output.dtype.is_floating_point or not truth.numel():
             expectations.append(Expectation(truth, nothing, nothing, yardstick[at] if yardstick else None))
             continue
         truth, limits = truth.double(), torch.finfo(output.dtype)
         working = torch.finfo(torch.float64 if limits.bits == 64 else torch.float32)
-        size, unit = _finite(truth), working.eps / 2
+        size, unit, swing = finite_sizes(truth), working.eps / 2, response.swing
         peak = _row_max(size)
         estimates = [
             (_TF32 if tf32 else unit) * torch.maximum(peak, _row_max(swing)),
             unit * output.growth * peak,
             # The swing is the root of the summed squares of the terms, so this bounds the sum of their sizes.
-            unit * (output.terms * _row_mean(swing.square())).sqrt(),
+            unit * (max(output.terms, longest) * _row_mean(swing.square())).sqrt(),
+            response.bend * (_BEND_LIMIT / NOISE_LIMIT),
         ]
         if yardstick and limits.bits < 64:
-            estimates += [
-                _row_max(_finite(rough[at].double() - exact[at])) for rough, exact in [(yardstick, truths), *nearby]
-            ]
+            estimates += [_row_max(finite_sizes(yardstick[at].double() - truth))]
+            estimates += [_row_max(errors[at]) for errors in nearby]
         # A loss is log-sum-exp less a logit, so it carries a rounding of the logits however small it is.
-        estimates += [unit * _finite(given).max() for given in logits if given.ndim > truth.ndim and given.numel()]
+        estimates += [unit * finite_sizes(given).max() for given in logits if given.ndim > truth.ndim and given.numel()]
         noise = functools.reduce(torch.maximum, estimates).clamp(min=working.tiny)  # a GPU may flush what is smaller
         rounding = nothing
         if limits.bits < 32 or on_fp8_cores:
             eps = max(limits.eps, torch.finfo(torch.bfloat16).eps) if on_fp8_cores else limits.eps  # they give no more
-            least = _typical(size).maximum(_TERMS_SHARE * _finite(terms[at]) if terms else nothing)
+            least = _typical(size).maximum(_TERMS_SHARE * finite_sizes(terms[at]) if terms else nothing)
             rounding = size.maximum(least.clamp(min=limits.tiny)).mul_(eps / 2)
         cut = _FP8_CUT * _row_max(swing) if on_fp8_cores else 0.0
         expectations.append(Expectation(truth, rounding, noise, cut=cut))
@@ -120,47 +123,6 @@ def overflows(reference: Reference, inputs: Inputs, dtypes: list[torch.dtype]) -
             if (truth.isfinite() & beyond).any():
                 return True
     return False
-
-
-def _sensitivities(reference: Reference, wide: Inputs, truths: list[torch.Tensor], seed: int) -> list[torch.Tensor]:
-    """How far each output moves when every input is nudged at random, per unit of the nudge.
-
-    Of a nudge and its opposite the smaller effect counts: at a jump, such as floor's, only one has any.
-    """
-    generator = torch.Generator(truths[0].device).manual_seed(seed)
-    swings = [torch.zeros_like(truth, dtype=torch.float64) for truth in truths]
-    for _ in range(_PROBES):
-        nudges = {
-            name: torch.randn(value.shape, generator=generator, device=value.device).mul_(_NUDGE)
-            for name, value in wide.items()
-            if is_float(value)
-        }
-        sides = [
-            reference.oracle(wide | {n: wide[n] * (1 + sign * nudge.double()) for n, nudge in nudges.items()})
-            for sign in (1, -1)
-        ]
-        for swing, truth, up, down in zip(swings, truths, *sides, strict=True):
-            if truth.is_floating_point():
-                moved = torch.minimum(_finite(up - truth), _finite(down - truth))
-                torch.maximum(swing, moved / _NUDGE, out=swing)
-    return swings
-
-
-def _nearby(reference: Reference, inputs: Inputs, seed: int) -> Iterator[tuple[list[torch.Tensor], list[torch.Tensor]]]:
-    """The yardstick and the oracle at inputs close by: in a short row, torch's own error may be small by luck."""
-    floats = {name: value.float() for name, value in inputs.items() if is_float(value)}
-    for probe in range(_PROBES):
-        moved = dict(inputs)
-        for at, (name, value) in enumerate(floats.items()):
-            generator = torch.Generator(value.device).manual_seed(seed + _PROBES * (at + 1) + probe)
-            moved[name] = value * (1 + _STEP * torch.randn(value.shape, generator=generator, device=value.device))
-        if rough := reference.yardstick(moved):
-            yield rough, reference.oracle(moved)
-
-
-def _finite(values: torch.Tensor) -> torch.Tensor:
-    """Sizes, with 0 for inf and NaN."""
-    return values.abs().nan_to_num_(nan=0.0, posinf=0.0)
 
 
 def _row_max(values: torch.Tensor) -> torch.Tensor:

@@ -48,7 +48,7 @@ class Question:
 
     def __init__(self, rig: Rig, case: Case, batch_axes: Sequence[str] | None = None, *, shared: bool = False) -> None:
         self._rig, self._is_shared = rig, shared
-        self._known: dict[bool, list[tuple[Chunk, list[Expectation]]]] = {}
+        self._known: dict[tuple[bool, bool], list[tuple[Chunk, list[Expectation]]]] = {}
         self._batch_axes = rig.spec.batch_axes if batch_axes is None else batch_axes
         with rig.working(case):
             self._draw(case)
@@ -60,20 +60,20 @@ class Question:
         """The same case with other values."""
         return Question(self._rig, self.case.model_copy(update={"seed": self.case.seed + 1}), self._batch_axes)
 
-    def expectations(self, *, probed: bool = True) -> Iterator[tuple[Chunk, list[Expectation]]]:
+    def expectations(self, *, probed: bool = True, thorough: bool = True) -> Iterator[tuple[Chunk, list[Expectation]]]:
         rig, case = self._rig, self.case
         summed = max(self.outline.flops / 2, cost(rig.spec, case).elements)
         mixed = math.prod(size for axis, size in case.axes.items() if axis not in rig.separable_axes(case))
         outputs = [Output(t.dtype, max(summed / max(t.numel(), 1), 1), mixed) for t in self.outline.tensors]
         for chunk in self._chunks():
             seed = case.seed + (chunk.start or 0) + 2**62  # not the stream that the inputs came from
-            yield chunk, expect(rig.reference, chunk.inputs, outputs, seed if probed else None)
+            yield chunk, expect(rig.reference, chunk.inputs, outputs, seed if probed else None, thorough=thorough)
 
-    def tally(self, found: list[torch.Tensor], *, probed: bool) -> list[Tally]:
-        tallies = [Tally() for _ in found]
-        if self._is_shared and probed not in self._known:
-            self._known[probed] = list(self.expectations(probed=probed))
-        for chunk, expectations in self._known.get(probed) or self.expectations(probed=probed):
+    def tally(self, found: list[torch.Tensor], *, probed: bool, thorough: bool = False) -> list[Tally]:
+        tallies, fresh = [Tally() for _ in found], self.expectations(probed=probed, thorough=thorough)
+        if self._is_shared and (probed, thorough) not in self._known:
+            self._known[probed, thorough] = list(fresh)
+        for chunk, expectations in self._known.get((probed, thorough)) or fresh:
             for tally, whole, expected in zip(tallies, found, expectations, strict=True):
                 origin = chunk.origin_in(whole, expected.truth, self._rig.spec)
                 tally.add(region(whole, origin, expected.truth), expected, origin)
@@ -231,6 +231,8 @@ class Examiner:
             tallies = question.tally(answer.found, probed=False)
             if any(tally.objection or tally.worst > CLEAR_PASS for tally in tallies):
                 tallies = question.tally(answer.found, probed=True)
+            if any(tally.objection and math.isfinite(tally.worst) for tally in tallies):
+                tallies = question.tally(answer.found, probed=True, thorough=True)
         count = len(question.outline.outputs)
         names = [f"output {at + 1}: " if count > 1 else "" for at in range(count)]
         for name, tally in zip(names + [f"{name}: " for name in rig.spec.mutates], tallies, strict=True):
