@@ -55,6 +55,12 @@ def test_axes_that_a_relation_ties_still_vary_and_scale_down():
     assert len(plan.generated) >= 48 and len({case.axes["G"] for case in plan.generated}) > 5
 
 
+def test_a_product_gets_each_operand_transposed_at_sizes_that_its_fast_path_takes():
+    cases = schedule(library("matmul"), Budget(2**18, 2**23, 130), 0).generated
+    fast = [c.layouts for c in cases if c.dtype == "bfloat16" and all(size % 128 == 0 for size in c.axes.values())]
+    assert all(views in fast for views in ({"a": "transposed"}, {"b": "transposed"}, {"a": "sliced", "b": "sliced"}))
+
+
 def test_a_seed_gives_the_same_cases_and_another_gives_others():
     assert schedule(CONSTRAINED, ROOMY, 1) == schedule(CONSTRAINED, ROOMY, 1) != schedule(CONSTRAINED, ROOMY, 2)
 

@@ -16,6 +16,7 @@ from kernelmill.judge.sizes import (
     aligned_ladder,
     cost,
     fits,
+    is_row_wise,
     ladder,
     largest,
     pixel_axes,
@@ -94,6 +95,7 @@ def schedule(spec: Spec, budget: Budget, seed: int) -> Schedule:
     for _ in range(_ALIGNED_CASES):
         drawn.append(_around(spec, next(variations).model_copy(update={"layouts": {}}), {}, aligned, ordinary, rng))
     drawn += _telling(spec, ordinary, rng)
+    drawn += _viewed(spec, ordinary, rng)
 
     for axis, limits in spec.limits.items():
         if limits.max is not None:
@@ -151,6 +153,18 @@ def _telling(spec: Spec, budget: Budget, rng: random.Random) -> Iterator[Case | 
         for size, ranges in tries + [(size, shifted) for size in ragged[-1:] if shifted]:
             plain = Case(axes={}, dtype=widest, scalars=scalars, ranges=ranges, seed=rng.getrandbits(62))
             yield _around(spec, plain, {axis: size}, short, budget, rng)
+
+
+def _viewed(spec: Spec, budget: Budget, rng: random.Random) -> Iterator[Case]:
+    """A product's first workload with each operand transposed, and with all sliced.
+
+    A fast path may read `weight.t()` in place, and chance seldom gives it that with its dtype and all its sizes.
+    """
+    if is_row_wise(spec) or not (case := scaled_down(spec, spec.workload_cases[0], budget)):
+        return
+    matrices = [name for name in spec.tensors if "transposed" in layouts_of(spec, name)]
+    for layouts in filter(None, [*({name: "transposed"} for name in matrices), dict.fromkeys(matrices, "sliced")]):
+        yield case.model_copy(update={"layouts": layouts, "seed": rng.getrandbits(62)})
 
 
 def _reachable(spec: Spec, axis: str, budget: Budget) -> list[int]:

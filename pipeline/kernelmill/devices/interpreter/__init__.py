@@ -36,6 +36,7 @@ class InterpreterDevice(Device):
     repeat_budget = Budget(elements=2**13, volume=2**18, rows=17)
     blind_spots = (
         "races between programs, the order of streams and what the compiled code does: only a GPU shows them",
+        "code that only large cases reach, such as a path for large tiles or split sums",
     )
 
     identity = "cpu"
