@@ -14,6 +14,7 @@ import os
 import random
 import sys
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +45,9 @@ class Task:
     seed: int
     kind: str = ""
     change: str = ""
+
+
+Result = tuple[Task, str, float]  # with what `examine` returns
 
 
 @functools.cache
@@ -90,7 +94,20 @@ def seed_tasks(ops: list[OpPlan], count: int, seed: int) -> list[Task]:
     return [Task(op, v.name, v.source.read_bytes(), rng.getrandbits(48)) for _ in range(count) for op, v in versions]
 
 
-def report_mutants(results: list[tuple[Task, str, float]]) -> bool:
+def without_unsupported(results: list[Result], judge: Callable[[Task], tuple[str, float]]) -> list[Result]:
+    """Less those of a kernel that needs other hardware, even unchanged."""
+    for op, name in sorted(
+        {(task.op, task.version) for task, verdict, _ in results if verdict.startswith("unsupported")}
+    ):
+        (version,) = (version for version in library().ops[op].versions if version.name == name)
+        if judge(Task(op, name, version.source.read_bytes(), 0))[0].startswith("unsupported"):
+            kept = [result for result in results if (result[0].op, result[0].version) != (op, name)]
+            print(f"{op} {name} is unsupported here, so its {len(results) - len(kept)} verdicts are left out")
+            results = kept
+    return results
+
+
+def report_mutants(results: list[Result]) -> bool:
     proofs = {change: entry["why"] for entry in yaml.safe_load(EQUIVALENTS.read_text()) for change in entry["changes"]}
     tally: Counter[tuple[str, str]] = Counter()
     for task, verdict, _ in results:
@@ -110,7 +127,7 @@ def report_mutants(results: list[tuple[Task, str, float]]) -> bool:
     return rate >= 0.99
 
 
-def report_seeds(results: list[tuple[Task, str, float]]) -> bool:
+def report_seeds(results: list[Result]) -> bool:
     rejected = [(task, verdict) for task, verdict, _ in results if verdict != "passed"]
     for task, verdict in rejected:
         print(f"{task.op} {task.version}, seed {task.seed}: {verdict}")
@@ -148,6 +165,7 @@ def main() -> int:
         for task, (verdict, used) in zip(tasks, pool.map(functools.partial(examine, environment), tasks), strict=True):
             print(task.op, task.version, task.change, task.seed, verdict, used, sep="\t", file=log)
             results.append((task, verdict, used))
+        results = without_unsupported(results, lambda task: pool.submit(examine, environment, task).result())
     return int(not (report_mutants if is_mutants else report_seeds)(results))
 
 
