@@ -59,7 +59,7 @@ def _in_kernel(node: ast.AST, parameters: set[str]) -> Iterator[Change]:
         case ast.Call(ast.Name("range"), [stop]):
             yield "off by one", f"range(1, {text(stop)})"
         case ast.Call(ast.Attribute(_, "cdiv"), [a, b]):
-            yield "off by one", f"{text(a)} // {text(b)}"
+            yield "off by one", text(ast.BinOp(a, ast.FloorDiv(), b))
         case ast.Call(ast.Attribute(_, "to"), [ast.Attribute(_, "int64")]):
             yield "narrower type", text(node).replace("tl.int64", "tl.int32")
         case ast.Call(ast.Attribute(_, "to"), [ast.Attribute(_, "float32")]):
