@@ -61,6 +61,11 @@ def test_a_product_gets_each_operand_transposed_at_sizes_that_its_fast_path_take
     assert all(views in fast for views in ({"a": "transposed"}, {"b": "transposed"}, {"a": "sliced", "b": "sliced"}))
 
 
+def test_a_product_gets_ragged_numbers_of_aligned_rows():
+    cases = [case for seed in range(3) for case in schedule(library("matmul"), ROOMY, seed).generated]
+    assert sum(c.axes["M"] % 2 and c.axes["K"] % 16 == c.axes["N"] % 16 == 0 and not c.layouts for c in cases) >= 4
+
+
 def test_a_seed_gives_the_same_cases_and_another_gives_others():
     assert schedule(CONSTRAINED, ROOMY, 1) == schedule(CONSTRAINED, ROOMY, 1) != schedule(CONSTRAINED, ROOMY, 2)
 

@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from kernelmill.judge.sizes import (
     is_row_wise,
     ladder,
     largest,
+    outer_axes,
     pixel_axes,
     related_axes,
     resized,
@@ -27,7 +28,7 @@ from kernelmill.judge.sizes import (
 )
 from kernelmill.judge.values import ranges_of
 from kernelmill.spec.case import Case
-from kernelmill.spec.inputs import Choice
+from kernelmill.spec.inputs import Choice, DType
 from kernelmill.spec.model import Spec
 from kernelmill.workspace.plan import spec_path
 
@@ -37,6 +38,7 @@ INT32_ELEMENTS = 2**31
 _CASES = 48
 _ALIGNED_CASES = 12
 _TELLING_SIZES = 5
+_MANY_ROWS = 65537
 _ORDINARY_ELEMENTS = 2**21  # more than this finds nothing that the workloads and the stated limits would not
 _BATCHES: tuple[list[int], ...] = ([], [3], [2, 3], [1, 2])
 _DRAWS = 24
@@ -53,6 +55,7 @@ class Schedule:
     workloads: dict[int, Case] = field(default_factory=dict)
     extremes: list[Case] = field(default_factory=list)  # at a stated max, and perhaps too large for the device
     not_covered: list[str] = field(default_factory=list)
+    tall: Case | None = None  # more rows than the device has time for, unless a program takes many of them
 
 
 def small_case(spec: Spec, budget: Budget) -> Case:
@@ -92,8 +95,10 @@ def schedule(spec: Spec, budget: Budget, seed: int) -> Schedule:
     aligned = {axis: aligned_ladder(spec, axis) for axis in spec.limits}
     # Images need only their channels aligned, and 16 x 16 x 16 pixels are beyond the interpreter.
     aligned |= {axis: short_ladder(spec, axis) for axis in pixel_axes(spec)}
-    for _ in range(_ALIGNED_CASES):
-        drawn.append(_around(spec, next(variations).model_copy(update={"layouts": {}}), {}, aligned, ordinary, rng))
+    # Nor need their number be round: a product's path for a single row may be its fastest.
+    ragged = aligned | {axis: awkward[axis] for axis in outer_axes(spec) if not pixel_axes(spec)}
+    for ladders in [aligned, aligned, ragged] * (_ALIGNED_CASES // 3):
+        drawn.append(_around(spec, next(variations).model_copy(update={"layouts": {}}), {}, ladders, ordinary, rng))
     drawn += _telling(spec, ordinary, rng)
     drawn += _viewed(spec, ordinary, rng)
 
@@ -109,6 +114,7 @@ def schedule(spec: Spec, budget: Budget, seed: int) -> Schedule:
             if not case and not extremes[0]:
                 plan.not_covered.append(f"{axis} = {lead[axis]}, its max: no case with it keeps the spec")
     plan.generated = sorted(filter(None, drawn), key=lambda case: cost(spec, case).elements)
+    plan.tall = _tall(spec, ordinary, rng)
     return plan
 
 
@@ -143,8 +149,7 @@ def _telling(spec: Spec, budget: Budget, rng: random.Random) -> Iterator[Case | 
 
     A path that only long rows take gets few cases, and a narrow dtype or a large bias could hide a fault in each.
     """
-    widest = max(spec.dtypes, key=lambda name: (getattr(torch, name).is_floating_point, getattr(torch, name).itemsize))
-    scalars = spec.workload_cases[0].scalars
+    widest, scalars = _widest(spec), spec.workload_cases[0].scalars
     shifted = {name: "shifted" for name in list(spec.tensors)[:1] if "shifted" in ranges_of(spec.tensors[name])}
     short = {axis: [size for size in ladder(spec, axis) if size][:3] or [0] for axis in spec.limits}
     for axis in spec.limits:
@@ -165,6 +170,21 @@ def _viewed(spec: Spec, budget: Budget, rng: random.Random) -> Iterator[Case]:
     matrices = [name for name in spec.tensors if "transposed" in layouts_of(spec, name)]
     for layouts in filter(None, [*({name: "transposed"} for name in matrices), dict.fromkeys(matrices, "sliced")]):
         yield case.model_copy(update={"layouts": layouts, "seed": rng.getrandbits(62)})
+
+
+def _tall(spec: Spec, budget: Budget, rng: random.Random) -> Case | None:
+    """Many short rows, if the budget has room for their values: a launcher may put several in a program only then."""
+    if not (is_row_wise(spec) and (rows := max(outer_axes(spec), key=spec.largest, default=None))):
+        return None
+    short = {axis: min(ladder(spec, axis), key=lambda size: abs(size - 3)) for axis in spec.limits}
+    plain = Case(axes=short, dtype=_widest(spec), scalars=spec.workload_cases[0].scalars, seed=rng.getrandbits(62))
+    cases = [resized(plain, {rows: size}) for size in reversed(ladder(spec, rows)) if size <= _MANY_ROWS]
+    tallest = next((case for case in cases if fits(spec, case, replace(budget, rows=math.inf))), None)
+    return tallest if tallest and not fits(spec, tallest, budget) else None
+
+
+def _widest(spec: Spec) -> DType:
+    return max(spec.dtypes, key=lambda name: (getattr(torch, name).is_floating_point, getattr(torch, name).itemsize))
 
 
 def _reachable(spec: Spec, axis: str, budget: Budget) -> list[int]:

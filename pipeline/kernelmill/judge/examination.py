@@ -48,6 +48,8 @@ class Examination:
             if helpers and not rig.environment.without_sanitizer:  # it is no fork, and takes seconds to import torch
                 sanitized = stack.enter_context(contextlib.closing(rig.kernel(self._subject, "sanitize")))
             workloads = self._judge_all()
+            if plan.tall:
+                self._judge_tall(plan.tall)
             self.failing_case = None
             self._check_bias()
             if rig.device.has_clock:
@@ -99,6 +101,19 @@ class Examination:
                 self._put(examiner, Question(rig, case, batch_axes))
             else:
                 self._not_covered.append(f"{rig.describe(case)}, for want of room or time")
+
+    def _judge_tall(self, case: Case) -> None:
+        """With each choice of scalars. Few kernels get through it, and one that does not is not at fault."""
+        rig, variants = self._rig, [variant for variant in other_paths(self._rig.spec, case) if not variant.layouts]
+        try:
+            with rig.kernel(self._subject) as candidate:
+                for case in variants:
+                    self.failing_case = case
+                    self._trials.append(Examiner(rig, candidate).judge(Question(rig, case)))
+        except (OutOfTime, KernelFault) as error:
+            if isinstance(error, KernelFault) and error.verdict != "timeout":
+                raise
+            self._not_covered.append(f"{rig.describe(case)}, for want of time")
 
     def _chunked_bytes(self, case: Case) -> float:
         """Two copies of each input, four of an output like the largest input, and that one drawn in float32."""

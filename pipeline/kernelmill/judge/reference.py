@@ -155,7 +155,8 @@ class Reference:
         return reason
 
     def _operators(self, inputs: Inputs) -> _Operators:
-        with _Operators() as operators:
+        operators = _Operators()
+        with operators:
             self.returned(inputs)
         return operators
 
