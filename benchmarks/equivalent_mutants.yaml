@@ -10,13 +10,18 @@
     -> tl.load(a_ptr + offs_m * K + offs_k[None, :], (offs_m < M) & (offs_k[None, :] < K), other=1.0)'
   - 'matmul v2 matmul_banded: tl.load(b_ptr + offs_k[:, None] * N + offs_n, (offs_k[:, None] < K) & (offs_n < N), other=0.0)
     -> tl.load(b_ptr + offs_k[:, None] * N + offs_n, (offs_k[:, None] < K) & (offs_n < N), other=1.0)'
-  - 'matmul v4 matmul_slice: tl.load(a_ptr + offs_m * K + offs_k[None, :], (offs_m < M) & (offs_k[None, :] < K), other=0.0)
+  - 'matmul v5 matmul_slice: tl.load(a_ptr + offs_m * K + offs_k[None, :], (offs_m < M) & (offs_k[None, :] < K), other=0.0)
     -> tl.load(a_ptr + offs_m * K + offs_k[None, :], (offs_m < M) & (offs_k[None, :] < K), other=1.0)'
   - 'matmul v4 matmul_slice: tl.load(b_ptr + offs_k[:, None] * N + offs_n, (offs_k[:, None] < K) & (offs_n < N), other=0.0)
     -> tl.load(b_ptr + offs_k[:, None] * N + offs_n, (offs_k[:, None] < K) & (offs_n < N), other=1.0)'
-- why: The spec limits M to 8192 and K and N to 14336, so no offset exceeds 2^27 and 32 bits hold it.
+  - 'matmul v5 matmul_slice: tl.load(b_ptr + offs_b, (offs_k[:, None] < K) & (offs_n < N), other=0.0)
+    -> tl.load(b_ptr + offs_b, (offs_k[:, None] < K) & (offs_n < N), other=1.0)'
+- why: The spec limits M, K and N to 2^15, so no offset exceeds 2^30 and 32 bits hold it.
   changes:
   - 'matmul v1 matmul_tiled: tl.program_id(0).to(tl.int64) -> tl.program_id(0).to(tl.int32)'
+- why: This kernel gets at most 2^18 rows of 2^13 elements, so 32 bits hold every offset.
+  changes:
+  - 'layer_norm v4 norm_on_chip: tl.program_id(0).to(tl.int64) -> tl.program_id(0).to(tl.int32)'
 - why: The padding is multiplied by a factor that is 0 in the same lanes, the posterior or the potential.
   changes:
   - 'variational_free_energy v1 free_energy: tl.load(o_ptr + row * D + offs_d, offs_d < D, other=0.0)
@@ -35,6 +40,7 @@
 - why: A total's first value is multiplied by exp(LOWEST - a real maximum), which is 0.
   changes:
   - 'cross_entropy v3 peak_and_total: tl.zeros([BLOCK_N // GROUP], tl.float32) -> tl.full([BLOCK_N // GROUP], 0.001, tl.float32)'
+  - 'softmax v4 softmax_long: tl.zeros([BLOCK_N // GROUP], tl.float32) -> tl.full([BLOCK_N // GROUP], 0.001, tl.float32)'
 - why: It changes only how a sum is split. The grid follows from the span, whichever multiple of the block that is.
   changes:
   - 'sum v3 span_for: triton.cdiv(K, block_k) -> (K) // (block_k)'
@@ -44,3 +50,18 @@
     itself, is along no edge.
   changes:
   - 'belief_propagation v3 load_incoming: edges & (offs_s < S) -> edges'
+- why: There are no more waves than tiles, so at least one program starts, and the programs share out all tiles.
+  changes:
+  - 'matmul v5 multiply_by_tma: triton.cdiv(tiles, waves) -> (tiles) // (waves)'
+  - 'linear_relu v3 by_tma: triton.cdiv(tiles, waves) -> (tiles) // (waves)'
+  - 'fp8_rowwise_matmul v3 multiply_in_halves: triton.cdiv(tiles, waves) -> (tiles) // (waves)'
+- why: It changes only which configuration is chosen, and each computes the whole result.
+  changes:
+  - 'matmul v5 default_config: triton.cdiv(N, 64) -> (N) // (64)'
+  - 'conv2d v3 default_config: triton.cdiv(pixels, height) -> (pixels) // (height)'
+- why: The spec fixes the layout, in which the permuted tensor is contiguous already.
+  changes:
+  - 'conv2d v1 solve: x.permute(0, 2, 3, 1).contiguous() -> x.permute(0, 2, 3, 1)'
+- why: Both K and the steps are multiples of 16, so no step begins at K - 1.
+  changes:
+  - 'fp8_rowwise_matmul v2 fp8_banded: range(0, K, TERMS) -> range(0, K - 1, TERMS)'

@@ -68,8 +68,8 @@ def _in_kernel(node: ast.AST, parameters: set[str]) -> Iterator[Change]:
             yield "changed constant", f"tl.full({text(shape)}, 0.001, tl.float32)"
         case ast.Call(ast.Attribute(_, "dot"), arguments, keywords):
             yield "narrower type", f"{text(node)}.to(tl.float16).to(tl.float32)"
-            if keywords:
-                yield "narrower type", text(node).replace("ieee", "tf32")
+            if (coarse := text(node).replace("ieee", "tf32").replace("tf32x3", "tf32")) != text(node):
+                yield "narrower type", coarse
             if len(arguments) > 2:
                 yield "dropped term", text(ast.Call(node.func, arguments[:2], keywords))
         case ast.AugAssign(target, ast.Add(), value):
