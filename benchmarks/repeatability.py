@@ -1,6 +1,6 @@
 """Whether times repeat: between runs, and between a crowded run and one job at a time. Needs a GPU.
 
-    python benchmarks/repeatability.py [--runs 5] [OP ...]
+    python benchmarks/repeatability.py [--runs 5] [--keep DIR] [OP ...]
 
 Run it from a workspace. The first run, with all cores and an empty cache, times some versions while others compile and
 are judged. Each later run times everything again in new processes, and the last does so with one core. After each run,
@@ -13,6 +13,7 @@ import functools
 import importlib.util
 import multiprocessing
 import os
+import shutil
 import statistics
 import sys
 import tempfile
@@ -25,6 +26,7 @@ import triton.testing
 from tabulate import tabulate
 from workspaces import platform_of, run, summary_of, with_ops
 
+from kernelmill.devices import open_device
 from kernelmill.judge.reference import Reference
 from kernelmill.records.summary import WorkloadSummary
 from kernelmill.records.version import BenchmarkRecord
@@ -66,7 +68,7 @@ def by_do_bench(workspace: Path, wanted: Times) -> Times:
     if not torch.cuda.is_available():
         return {}
     times = {}
-    with contextlib.chdir(workspace):
+    with contextlib.chdir(workspace), open_device("cuda").lock.exclusive():
         ops = plan_workspace("any", "any").ops
         for name, index, version in wanted:
             spec, solve = ops[name].spec, solve_of(name, version)
@@ -89,17 +91,21 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("ops", nargs="*", default=OPS, metavar="OP")
     parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="copy each run's records there, with every sample")
     args = parser.parse_args()
     ours, firsts, theirs = [], [], []
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TRITON_CACHE_DIR"] = f"{scratch}/cache"
         workspace = with_ops(Path(scratch, "workspace"), args.ops)
         for cores in ["all"] * (args.runs - 1) + ["1"]:
-            run(workspace, "--cores", cores, "--forcerun", "benchmark")
+            seconds, _ = run(workspace, "--cores", cores, "--forcerun", "benchmark")
+            print(f"run {len(ours) + 1}, --cores {cores}: {seconds:.0f} s", flush=True)
             ours.append(reported(workspace))
             if not ours[0]:
                 sys.exit("nothing was timed: this needs a GPU")
             firsts.append(first_timed(workspace))
+            if args.keep:
+                shutil.copytree(workspace / "results", args.keep / str(len(ours)))
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                 theirs.append(fresh.submit(by_do_bench, workspace, ours[0]).result())
         crowded, alone, summary = firsts[0], firsts[-1], summary_of(workspace)
