@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from kernelmill.records.tuning import METHOD, SavedTuning
 from support import ADD, ADD_SPEC, INTERPRETER, StandIns, Workspace, edited
 
 SPEC = edited(ADD_SPEC, "[float32, bfloat16]", "[float32]", "{N: 3000, dtype: float32}", "{N: 3072}\n  - {N: 1024}")
@@ -90,6 +91,16 @@ def test_saved_winners_spare_the_search_but_not_the_judging(tuned, cards, tmp_pa
     saved_in(workspace).write_text(json.dumps(saved))
     assert "saved" not in tune_again(workspace)
     assert json.loads(saved_in(workspace).read_text())["tuning"]["winners"]["0"]["config"] == 1
+
+
+def test_winners_that_an_earlier_method_of_timing_chose_open_but_are_searched_again(tuned, tmp_path):
+    workspace = tuned.copy_to(tmp_path / "copy")
+    saved = json.loads(saved_in(workspace).read_text())
+    del saved["method"]
+    saved_in(workspace).write_text(json.dumps(saved))
+    assert SavedTuning.read(saved_in(workspace)).tuning.winners
+    assert "saved" not in tune_again(workspace)
+    assert SavedTuning.read(saved_in(workspace)).method == METHOD
 
 
 def test_retune_forgets_the_saved_search(tuned, tmp_path):

@@ -9,6 +9,8 @@ from kernelmill.spec.inputs import DType
 
 Config = dict[str, JsonValue]  # a value that JSON cannot hold is given by its repr
 
+METHOD = 2  # goes up with a change to timing that can crown another config
+
 
 class SkippedConfig(Model):
     """It wins no workload of that dtype."""
@@ -39,9 +41,10 @@ class Tuning(Model):
 
 
 class SavedTuning(Record):
-    """Spares a later run the search, as long as the first three fields hold."""
+    """Spares a later run the search, as long as the first four fields hold."""
 
     kernel: str  # the file's SHA-256
     spec: str
     triton: str
+    method: int = 1  # the METHOD of timing that chose the winners
     tuning: Tuning

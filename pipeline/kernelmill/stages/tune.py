@@ -4,7 +4,7 @@ import contextlib
 
 from kernelmill.errors import DamagedRecord
 from kernelmill.judge.rig import Rig
-from kernelmill.records.tuning import SavedTuning
+from kernelmill.records.tuning import METHOD, SavedTuning
 from kernelmill.records.version import TuneRecord, ValidateRecord, WriteRecord
 from kernelmill.reporting.wording import tuning_in_words
 from kernelmill.stages.contests import timed_workloads
@@ -38,7 +38,8 @@ def tune_version(job: Job) -> tuple[TuneRecord, str]:
 def _recall_or_search(job: Job, rig: Rig, search: Search) -> Facts:
     written = WriteRecord.read(job.output.with_name("write.json"))
     path = job.layout.saved_tuning(written.op, written.version)
-    basis = {"kernel": written.sha256, "spec": spec_key(rig.snapshot), "triton": rig.environment.platform.triton}
+    triton = rig.environment.platform.triton
+    basis = {"kernel": written.sha256, "spec": spec_key(rig.snapshot), "triton": triton, "method": METHOD}
     with contextlib.suppress(DamagedRecord):
         saved = SavedTuning.read_if_present(path)
         if saved and saved.model_dump(include=set(basis)) == basis and search.upholds(saved.tuning):

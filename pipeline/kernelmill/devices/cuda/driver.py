@@ -14,6 +14,7 @@ import torch
 
 from kernelmill.errors import MachineFault
 
+_LARGE_PAGE = 2**21
 _LAZY_PEER_ACCESS = 1
 _PINNED, _ON_DEVICE, _READ_WRITE = 1, 1, 3
 _NONE = c_uint64(0)
@@ -39,8 +40,9 @@ class _Access(ctypes.Structure):
 
 
 def share(size: int) -> tuple[torch.Tensor, str]:
+    """Allocates whole large pages. With any other size, kernels that range widely over it take up to 1.75x as long."""
     pointer, handle = c_uint64(), _IpcHandle()
-    _call("cuMemAlloc_v2", byref(pointer), c_size_t(size))
+    _call("cuMemAlloc_v2", byref(pointer), c_size_t(size + -size % _LARGE_PAGE))
     _call("cuIpcGetMemHandle", byref(handle), pointer)
     return _bytes_at(pointer.value, size), bytes(handle).hex()
 
