@@ -1,5 +1,7 @@
 """Contests between real candidates, on a stand-in card."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from kernelmill.judge.rig import Rig, Subject
@@ -9,7 +11,7 @@ from kernelmill.spec.loader import load_spec
 from kernelmill.stages.contests import baseline_contender, time_together, version_contender
 from kernelmill.timing.sampling import FEWEST_SAMPLES, MOST_SAMPLES, is_tight
 from stand_in import stand_in_card
-from support import ADD, ADD_SPEC, StandIns, edited
+from support import ADD, ADD_SPEC, StandIns, edited, gated, until
 
 SPEC = edited(ADD_SPEC, "3000", "1000")
 LAUNCH = "    kernel[(triton.cdiv(n, 1024),)]"
@@ -166,6 +168,24 @@ def test_the_specs_own_check_judges_timed_calls_of_versions_and_baselines(contes
     right, idle, eager, subtract = contest(spec, reference, ["eager", "subtract"], right=ADD, idle=CHEATS["idles"])
     assert (right.fault, eager.fault, eager.objection, subtract.fault) == (None,) * 4
     assert "not the sum" in idle.fault.reason and "not the sum" in subtract.objection
+
+
+def test_a_baselines_slow_import_keeps_no_timer_waiting(contest, tmp_path):
+    """The library can only be imported once a timer has had the device, and the baseline names it inside its call."""
+    gate = tmp_path / "gate"
+    (tmp_path / "slow_library.py").write_text(gated(gate))
+    reference = f"import sys\nsys.path.append({str(tmp_path)!r})\n"
+    reference += "def peer(x, y):\n    import slow_library\n    return x + y\n"
+
+    def time_something_else():
+        until(gate.with_suffix(".reached").exists)
+        with stand_in_card.Card().lock.exclusive():
+            gate.touch()
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(time_something_else)
+        (peer,) = contest(SPEC + "baselines: {peer: 'reference.py:peer'}\n", reference, ["peer"])
+    assert peer.fault is None and peer.timings
 
 
 def test_a_baseline_that_returns_something_else_gets_no_time(contest):

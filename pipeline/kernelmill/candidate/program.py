@@ -20,6 +20,7 @@ import triton.compiler
 from kernelmill.candidate import configs
 from kernelmill.candidate.compiled import compiled_afresh, ready_inductor
 from kernelmill.candidate.failures import failure_from
+from kernelmill.candidate.imports import import_ahead
 from kernelmill.candidate.messages import Argument, Invoke, Load, Reply, Request, Series, Shared, Slot, Values
 from kernelmill.candidate.notices import Notices
 from kernelmill.candidate.results import EarlierResults, Taken
@@ -83,8 +84,11 @@ class _Host:
         if self._tracer_fault:
             raise self._tracer_fault
         self._earlier = EarlierResults()
-        with NoRecordedArithmetic(self.device) if self._seal else contextlib.nullcontext():
+        # A baseline's imports are trusted to leave the device alone, so they keep no timer waiting.
+        with NoRecordedArithmetic(self.device) if self._seal else self._notices.compiling():
             self._function = pkgutil.resolve_name(load.function) if load.source is None else self._import(load.source)
+            if not self._seal:
+                import_ahead(self._function)
         if self._seal:
             self._seal.check_import()
         return Reply()

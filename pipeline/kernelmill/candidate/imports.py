@@ -1,0 +1,16 @@
+"""Has a baseline import its libraries before it needs the device."""
+
+import contextlib
+import dis
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+
+def import_ahead(function: Callable[..., Any]) -> None:
+    """What it would import in its first call, while it holds the device. Liger-Kernel can take five seconds."""
+    code = getattr(function, "__code__", None)
+    for instruction in dis.get_instructions(code) if code else ():
+        if instruction.opname == "IMPORT_NAME":
+            with contextlib.suppress(Exception):  # the call will fail in its turn, or do without
+                importlib.import_module(instruction.argval)
