@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from kernelmill.workspace.cards import take_card
+from kernelmill.workspace.cards import jobs_per_card, take_card
 from kernelmill.workspace.host import find_gpu, find_gpus
 
 CARDS = {"GPU-aa": "0", "GPU-cc": "2"}
@@ -36,6 +36,17 @@ def test_the_first_visible_card_is_used_and_the_others_of_its_model(monkeypatch,
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert (getattr(find_gpu(), "name", None), list(find_gpus())) == (name, used)
+
+
+@pytest.mark.parametrize("memory_mib", [81559, 143771])
+def test_the_other_jobs_leave_room_for_a_case_past_32_bits(memory_mib):
+    """As seen of softmax on an H100, where sixteen jobs at once ran out of memory."""
+    each_gib, largest_case_gib = 4.8, 17 + 9 + 4
+    assert memory_mib / 2 < ((jobs_per_card(memory_mib) - 1) * each_gib + largest_case_gib) * 1024 < memory_mib
+
+
+def test_a_small_card_still_takes_a_contest():
+    assert jobs_per_card(8192) == 2
 
 
 def test_jobs_spread_evenly_and_one_that_ends_makes_room():

@@ -19,6 +19,7 @@ from kernelmill.errors import KernelmillError, UsageError
 from kernelmill.process.keeper import Keeper
 from kernelmill.workflow.manifest import MANIFEST, Container, Manifest
 from kernelmill.workflow.run import Run
+from kernelmill.workspace.cards import jobs_per_card
 from kernelmill.workspace.host import find_gpus
 from kernelmill.workspace.layout import Layout, log_of
 from kernelmill.workspace.plan import OP_NAME
@@ -26,7 +27,6 @@ from kernelmill.workspace.settings import Options
 from kernelmill.workspace.turn import join_run
 
 _CHATTER = ("Select jobs to execute", "Execute ", "Finished jobid", "Activating singularity image", "--keep-incomplete")
-_MIB_PER_JOB = 5000  # of GPU memory: two contexts, and a large workload's inputs and outputs
 _IMAGE_PYTHON = "python3"
 
 
@@ -156,8 +156,7 @@ class Driver:
 
     def _share_the_gpu(self) -> None:
         if self._gpu and self._gpu.memory_mib:
-            per_card = max(self._gpu.memory_mib // _MIB_PER_JOB, 2)  # a contest takes two
-            self._workflow.register_resource("gpu_jobs", per_card * len(self._gpus))
+            self._workflow.register_resource("gpu_jobs", jobs_per_card(self._gpu.memory_mib) * len(self._gpus))
 
     def _end_jobs_on(self, number: signal.Signals) -> None:
         """Snakemake itself would wait for its jobs, unless the signal reached them too."""

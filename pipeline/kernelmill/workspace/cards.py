@@ -8,6 +8,14 @@ from pathlib import Path
 
 from kernelmill.workspace.host import open_lock_file
 
+LARGEST_CASE_SHARE = 0.6  # of a card's memory, which jobs take in turns
+_MIB_PER_JOB = 5000  # two contexts, and a large workload's inputs and outputs
+
+
+def jobs_per_card(memory_mib: int) -> int:
+    """One job may be at its largest case, and the others share what is left. A contest counts as two."""
+    return max(1 + int((1 - LARGEST_CASE_SHARE) * memory_mib / _MIB_PER_JOB), 2)
+
 
 @contextlib.contextmanager
 def take_card(cards: Mapping[str, str], home: Path | None = None) -> Iterator[str]:

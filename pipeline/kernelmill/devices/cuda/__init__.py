@@ -15,6 +15,7 @@ from kernelmill.devices.cuda.instruments import CudaInstruments
 from kernelmill.errors import KernelFault, MachineFault
 from kernelmill.records.environment import Platform
 from kernelmill.records.measurement import Chip
+from kernelmill.workspace.cards import LARGEST_CASE_SHARE
 from kernelmill.workspace.host import find_gpu
 
 # Judging an input element takes about this much: copies in three precisions, the oracle and its temporaries.
@@ -68,8 +69,8 @@ class CudaDevice(Device):
     @property
     def budget(self) -> Budget:
         memory = self._properties.total_memory
-        elements = memory / _BYTES_PER_ELEMENT
-        return Budget(elements, volume=math.inf, rows=math.inf, chunked_bytes=0.6 * memory, timed_bytes=memory / 24)
+        elements, chunked = memory / _BYTES_PER_ELEMENT, LARGEST_CASE_SHARE * memory
+        return Budget(elements, volume=math.inf, rows=math.inf, chunked_bytes=chunked, timed_bytes=memory / 24)
 
     @cached_property
     def instruments(self) -> CudaInstruments:
