@@ -91,9 +91,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("ops", nargs="*", default=OPS, metavar="OP")
     parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--keep", type=Path, metavar="DIR", help="copy each run's records there, with every sample")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="copy each run's records and reports there")
     args = parser.parse_args()
-    ours, firsts, theirs = [], [], []
+    ours: list[Times] = []
+    firsts, theirs = [], []
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TRITON_CACHE_DIR"] = f"{scratch}/cache"
         workspace = with_ops(Path(scratch, "workspace"), args.ops)
@@ -105,7 +106,8 @@ def main() -> int:
                 sys.exit("nothing was timed: this needs a GPU")
             firsts.append(first_timed(workspace))
             if args.keep:
-                shutil.copytree(workspace / "results", args.keep / str(len(ours)))
+                for folder in "results", "reports":
+                    shutil.copytree(workspace / folder, args.keep / str(len(ours)) / folder)
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                 theirs.append(fresh.submit(by_do_bench, workspace, ours[0]).result())
         crowded, alone, summary = firsts[0], firsts[-1], summary_of(workspace)
