@@ -13,4 +13,4 @@ workloads:
 versions:
   - {file: v1.py, note: a group's strip of columns to a program}
   - {file: v2.py, note: a tile to a program whatever the groups' sizes}
-  - {file: v3.py, note: tiles wide enough for one wave and fed by TMA}
+  - {file: v3.py, note: tiles fed by TMA}

@@ -1,10 +1,10 @@
-"""x[rows of g] @ weights[g] for each group g, in tiles that TMA feeds and that are wide enough for a single wave.
+"""x[rows of g] @ weights[g] for each group g, in tiles that TMA feeds.
 
-Eight ragged groups of 256 rows on average make about 20 rows of tiles. At N = 1600, tiles of 256 columns would be 140
-programs for 132 SMs, and the last 8 would take as long as all the others. A block's side is a power of two, so a tile
-is two blocks side by side that share their rows of x: 256 + 64 columns make 100 programs. TMA loads rows past a
-group's end too, and they are not stored. Float32, and rows that do not begin on 16 bytes, take the path of v2.
-Traffic: as v2, but x is read once per 320 columns instead of 128.
+The programs work out no addresses and no masks for their loads: TMA loads rows past a group's end too, and they are not
+stored. Tiles of 128 x 128 with three stages are small enough for two programs to an SM. Eight ragged groups of 256 rows
+at N = K = 1600 take 22.0 us so on an H200, against 27.5 in one wave of tiles with 320 columns.
+Float32, and rows that do not begin on 16 bytes, take the path of v2.
+Traffic: as v2.
 """
 
 import torch
@@ -16,18 +16,15 @@ REQUIRES = "sm_90"
 
 FEW_ROWS = 16  # in the mean group, up to which a tall tile would be nearly empty
 
-# A tile has block_n + extra_n columns.
+TALL = {"block_m": 128, "block_n": 128, "block_k": 64, "warps": 4, "stages": 3}
+SHORT = {"block_m": 64, "block_n": 64, "block_k": 128, "warps": 4, "stages": 3}
 CONFIGS = [
-    {"block_m": 128, "block_n": 256, "extra_n": 64, "block_k": 64, "warps": 8, "stages": 4},
-    {"block_m": 128, "block_n": 256, "extra_n": 0, "block_k": 64, "warps": 8, "stages": 4},
-    {"block_m": 128, "block_n": 128, "extra_n": 0, "block_k": 64, "warps": 4, "stages": 3},
-    {"block_m": 64, "block_n": 64, "extra_n": 0, "block_k": 128, "warps": 4, "stages": 3},
-    {"block_m": 128, "block_n": 256, "extra_n": 32, "block_k": 64, "warps": 8, "stages": 4},
-    {"block_m": 128, "block_n": 256, "extra_n": 64, "block_k": 32, "warps": 8, "stages": 7},
-    {"block_m": 64, "block_n": 128, "extra_n": 0, "block_k": 64, "warps": 4, "stages": 4},
-    {"block_m": 64, "block_n": 32, "extra_n": 0, "block_k": 128, "warps": 4, "stages": 3},
+    TALL,
+    TALL | {"block_n": 256, "warps": 8, "stages": 4},
+    TALL | {"block_m": 64, "stages": 4},
+    SHORT,
+    SHORT | {"block_n": 32},
 ]
-TALL, SHORT = CONFIGS[:3], CONFIGS[3]
 
 
 @triton.jit
@@ -86,37 +83,22 @@ def multiply_by_pointers(x, weights, ends, out):
 
 
 @triton.jit
-def store_block(out_ptr, total, top, end, left, N):
-    offs_m = top + tl.arange(0, total.shape[0])[:, None]
-    offs_n = left + tl.arange(0, total.shape[1])[None, :]
-    tl.store(out_ptr + offs_m.to(tl.int64) * N + offs_n, total, (offs_m < end) & (offs_n < N))
-
-
-@triton.jit
-def multiply_wide_tile(
-    x_desc, w_desc, extra_desc, ends_ptr, out_ptr, G, N, K, EXTRA_N: tl.constexpr, BLOCK_G: tl.constexpr
-):
+def multiply_fed_tile(x_desc, w_desc, ends_ptr, out_ptr, G, N, K, BLOCK_G: tl.constexpr):
     BLOCK_M: tl.constexpr = x_desc.block_shape[0]
     BLOCK_K: tl.constexpr = x_desc.block_shape[1]
     BLOCK_N: tl.constexpr = w_desc.block_shape[2]
-    across = tl.cdiv(N, BLOCK_N + EXTRA_N)
+    across = tl.cdiv(N, BLOCK_N)
     group, top, end = find_rows(ends_ptr, tl.program_id(0) // across, G, BLOCK_M, BLOCK_G)
     if top < end:
-        left = tl.program_id(0) % across * (BLOCK_N + EXTRA_N)
+        left = tl.program_id(0) % across * BLOCK_N
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        if EXTRA_N:
-            extra = tl.zeros((BLOCK_M, EXTRA_N), tl.float32)
         for first in range(0, K, BLOCK_K):
             x = x_desc.load([top, first])
             w = w_desc.load([group, first, left]).reshape(BLOCK_K, BLOCK_N)
-            if EXTRA_N:
-                beside = extra_desc.load([group, first, left + BLOCK_N]).reshape(BLOCK_K, EXTRA_N)
             total = tl.dot(x, w, total)
-            if EXTRA_N:
-                extra = tl.dot(x, beside, extra)
-        store_block(out_ptr, total, top, end, left, N)
-        if EXTRA_N:
-            store_block(out_ptr, extra, top, end, left + BLOCK_N, N)
+        offs_m = top + tl.arange(0, BLOCK_M)[:, None]
+        offs_n = left + tl.arange(0, BLOCK_N)[None, :]
+        tl.store(out_ptr + offs_m.to(tl.int64) * N + offs_n, total, (offs_m < end) & (offs_n < N))
 
 
 def suits_tma(tensor):
@@ -125,32 +107,18 @@ def suits_tma(tensor):
     return tensor.element_size() == 2 and inner == 1 and is_aligned
 
 
-def default_config(rows, G, N, sms):
-    """The tile with which the busiest SM loads least, if each group's last tile is half full."""
-    if rows <= 2 * FEW_ROWS * G:
-        return SHORT
-
-    def loads(config):
-        height, width = config["block_m"], config["block_n"] + config["extra_n"]
-        tiles = (rows // height + (G + 1) // 2) * triton.cdiv(N, width)
-        return triton.cdiv(tiles, sms) * (height + width)
-
-    return min(TALL, key=loads)
-
-
 def solve(x, weights, ends, config=None):
     (G, K, N), rows = weights.shape, x.shape[0]
     ends, out = ends.contiguous(), x.new_empty(rows, N)
     if not (suits_tma(x) and suits_tma(weights)):
         multiply_by_pointers(x, weights, ends, out)
         return out
-    config = config or default_config(rows, G, N, torch.cuda.get_device_properties(x.device).multi_processor_count)
-    block_m, block_n, extra_n, block_k = config["block_m"], config["block_n"], config["extra_n"], config["block_k"]
+    config = config or (SHORT if rows <= 2 * FEW_ROWS * G else TALL)
+    block_m, block_n, block_k = config["block_m"], config["block_n"], config["block_k"]
     x_desc = TensorDescriptor.from_tensor(x, [block_m, block_k])
     w_desc = TensorDescriptor.from_tensor(weights, [1, block_k, block_n])
-    extra_desc = TensorDescriptor.from_tensor(weights, [1, block_k, extra_n]) if extra_n else None
-    multiply_wide_tile[(most_tiles(rows, G, block_m) * triton.cdiv(N, block_n + extra_n),)](
-        x_desc, w_desc, extra_desc, ends, out, G, N, K, extra_n, max(triton.next_power_of_2(G), 32),
+    multiply_fed_tile[(most_tiles(rows, G, block_m) * triton.cdiv(N, block_n),)](
+        x_desc, w_desc, ends, out, G, N, K, max(triton.next_power_of_2(G), 32),
         num_warps=config["warps"], num_stages=config["stages"],
     )  # fmt: skip
     return out

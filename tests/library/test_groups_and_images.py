@@ -130,7 +130,7 @@ def solve(*args, **kwargs):
 
 def test_every_config_of_grouped_matmul(groups):
     source, configs = in_turn("grouped_matmul")
-    widths = [config["block_n"] + config["extra_n"] for config in configs]
+    widths = [config["block_n"] for config in configs]
     sizes = [{"G": 2, "M": 35, "N": width + 8, "K": 40} for width in widths]  # just past one tile
     trials = judge(groups, source, [Case(axes=axes, dtype="bfloat16", seed=at) for at, axes in enumerate(sizes)])
     assert not any(trial.zeros_would_pass for trial in trials)
