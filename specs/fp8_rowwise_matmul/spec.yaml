@@ -21,3 +21,4 @@ versions:
   - {file: v1.py, note: operands widened to float16}
   - {file: v2.py, note: float8 tensor cores with sums moved to float32}
   - {file: v3.py, note: persistent programs fed by TMA; a large tile in two halves}
+  - {file: v4.py, note: in Gluon; two warpgroups take turns at the tensor cores}
