@@ -11,6 +11,7 @@ from kernelmill.export.destination import write_package
 from kernelmill.export.package import Package
 from kernelmill.export.selection import select_from
 from kernelmill.judge.cases import small_case
+from kernelmill.judge.layouts import DENSE, place
 from kernelmill.reporting.gather import gather
 from kernelmill.workspace.plan import plan_workspace
 from library.rigs import SPECS, rig_of
@@ -58,6 +59,9 @@ def folder(tmp_path_factory):
                 update={"dtype": rig.spec.workload_cases[0].dtype}
             )
             inputs = rig.reference.inputs(case)
+            for name, tensor in rig.spec.tensors.items():  # conv2d wants its channels last
+                strides = place(tensor, list(inputs[name].shape), DENSE).strides
+                inputs[name] = inputs[name].new_empty_strided(inputs[name].shape, strides).copy_(inputs[name])
             wanted = rig.reference.returned(inputs)
             calls[op] = inputs, tuple(wanted) if wanted[1:] else wanted[0]
             make_up(plan, op, returns=len(wanted))
