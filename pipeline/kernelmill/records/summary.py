@@ -79,6 +79,15 @@ class OpSummary(Model):
         tables = [table for entry in self.workloads for table in (entry.versions_times, entry.baselines_times)]
         return any(time.doubts for table in tables for time in table.values())
 
+    @property
+    def best_has_doubts(self) -> bool:
+        """In the times behind its speed-ups, and its workloads': a loser's time is in none of them."""
+        for entry in self.workloads:
+            bests = [time for name, time in entry.versions_times.items() if name in (self.best, entry.best)]
+            if any(time.doubts for time in (*bests, *entry.baselines_times.values())):
+                return True
+        return False
+
 
 class Summary(Record):
     device: str

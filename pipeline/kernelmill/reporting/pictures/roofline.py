@@ -50,7 +50,7 @@ class Roofline:
                     traffic.setdefault(name, []).append((entry.bytes / 1e6, entry.bytes / us / 1e3))
         if not (summary.ceilings and (arithmetic or traffic)):
             return None
-        ceilings, has_doubts = summary.ceilings, any(summary.ops[name].has_doubts for name in arithmetic | traffic)
+        ceilings, has_doubts = summary.ceilings, any(summary.ops[op].best_has_doubts for op in arithmetic | traffic)
         tflops = _roofs(ceilings, dtypes, arithmetic)
         return cls(arithmetic, traffic, ceilings.bytes_per_s / 1e9, ceilings.launch_us, tflops, has_doubts)
 
