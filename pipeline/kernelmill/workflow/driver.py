@@ -37,6 +37,7 @@ class Driver:
         self._workflow, deployment = workflow, workflow.deployment_settings
         self._run: Run | None = None
         self._interrupted = False
+        _keep_one_alarm()
         with _plainly():
             self._gpus = find_gpus()
             self._gpu = next(iter(self._gpus.values()), None)
@@ -126,9 +127,6 @@ class Driver:
 
     def finish(self, *, succeeded: bool) -> None:
         assert self._run
-        for thread in threading.enumerate():  # the scheduler's next look for jobs would hold up the exit by a second
-            if isinstance(thread, threading.Timer):
-                thread.cancel()
         with _plainly():
             status = self._run.finish(succeeded=succeeded, interrupted=self._interrupted)
         if status:
@@ -166,7 +164,10 @@ class Driver:
             assert callable(previous)
             self._interrupted = True
             self._keeper.dismiss()
-            previous(*arguments)
+            if number == signal.SIGINT:
+                previous(*arguments)
+            else:  # Snakemake's handler waits for a lock, which the interrupted thread may hold
+                threading.Thread(target=previous, args=arguments, daemon=True).start()
 
         if callable(previous):
             signal.signal(number, handle)
@@ -183,6 +184,26 @@ class Driver:
         executed = getattr(self._workflow, "scheduler", None) is not None and not self._workflow.dryrun
         if self._run and executed and (words := self._run.closing_words()):
             print(f"\n{words}")
+
+
+def _keep_one_alarm() -> None:
+    """Each time the scheduler wakes it sets an alarm for a second later, and a job that ends wakes it too.
+
+    So after 300 jobs it would wake 300 times a second, which takes a core. Here a new alarm replaces the last one.
+    """
+    from snakemake.scheduling.job_scheduler import JobScheduler
+
+    alarm: threading.Timer | None = None
+
+    def wake_after(scheduler: Any, seconds: float) -> None:
+        nonlocal alarm
+        if alarm:
+            alarm.cancel()
+        alarm = threading.Timer(seconds, scheduler._open_jobs.release)
+        alarm.daemon = True  # or it would hold up the exit
+        alarm.start()
+
+    JobScheduler._schedule_reevalutation = wake_after
 
 
 @contextlib.contextmanager
