@@ -30,7 +30,14 @@ from kernelmill.process import client
 from kernelmill.process.address import door
 from kernelmill.process.tree import adopt_orphans, children, die_with_parent, kill_strays
 
-_PRELOADED = ("torch", "triton", "torch._dynamo", "kernelmill.stages.dispatch", "kernelmill.candidate.program")
+_PRELOADED = (
+    "torch",
+    "triton",
+    "triton.experimental.gluon",  # Triton imports it at a process's first launch
+    "torch._dynamo",
+    "kernelmill.stages.dispatch",
+    "kernelmill.candidate.program",
+)
 _IDLE_S = float(os.environ.get("KERNELMILL_IDLE_S", "30"))
 _STDIN = 0
 _LAST_RITES_S = 10

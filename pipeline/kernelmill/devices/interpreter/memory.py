@@ -63,7 +63,7 @@ def install() -> None:
 
     @around(InterpreterBuilder, "create_atomic_cas")
     def _swap(original: Hook, builder: Any, pointers: Any, *rest: Any) -> Any:
-        _access("updates", pointers, True, trips=2)
+        _access("updates", pointers, np.True_, trips=2)
         return original(builder, pointers, *rest)
 
     @around(InterpreterBuilder, "create_int_to_ptr")
@@ -86,7 +86,9 @@ def _allocations_of(name: str, value: Any) -> Iterator[_Allocation]:
 
 def _access(verb: str, pointers: Any, mask: Any, trips: int = 1) -> None:
     global moved_bytes
-    places = pointers.data[np.broadcast_to(mask, pointers.data.shape).astype(bool, copy=False)]
+    if np.shape(mask) != pointers.data.shape:
+        mask = np.broadcast_to(mask, pointers.data.shape)
+    places = pointers.data[mask.astype(bool, copy=False)]
     if not places.size:
         return
     width = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
