@@ -97,13 +97,14 @@ def test_the_roofline_places_work_with_and_without_operations(plan):
     assert {"add", "other", "tf32 80", "a copy 1,000"} <= texts(canvas.svg_of(picture.draw)).keys()
 
 
-@pytest.mark.parametrize(("doubted", "marked"), [("v1", False), ("v3", True), ("eager", True)])
+@pytest.mark.parametrize(("doubted", "marked"), [("v1", True), ("v2", False), ("v3", True), ("eager", True)])
 def test_a_picture_warns_only_of_a_time_that_it_shows(plan, doubted, marked):
     summary = render_reports(plan, draw=False)
     op = summary.ops["add"]
+    assert (op.best, op.workloads[0].best) == ("v1", "v3")
     (op.workloads[0].versions_times | op.workloads[0].baselines_times)[doubted].doubts.append("unsettled")
     assert ("add (times in doubt)" in Speedups.of(summary).ops) == marked
-    assert (op.best, Progress.of("add", op).has_doubts) == ("v3", True)
+    assert Progress.of("add", op).has_doubts
 
 
 def test_only_what_has_changed_or_is_damaged_is_drawn_again(plan, drawn):
