@@ -19,6 +19,7 @@ _READ_AT_IMPORT = (
     "APPTAINER_CONTAINER", "CUDA_VISIBLE_DEVICES", "HOME", "KERNELMILL_", "LD_", "PYTHON", "PYTORCH_", "SLURM_JOB_ID",
     "TORCH_", "TRITON_",
 )  # fmt: skip
+_READ_AT_USE = ("KERNELMILL_IMAGE_DIR", "KERNELMILL_LOCK_DIR")
 
 
 def private_folder() -> Path:
@@ -38,7 +39,8 @@ def keeper_of(environment: Mapping[str, str]) -> str | None:
 def address_for(environment: Mapping[str, str]) -> Path:
     origins = [found.origin for name in ("torch", "triton") if (found := importlib.util.find_spec(name))]
     installed = [f"{origin} {Path(origin).stat().st_mtime_ns}" for origin in origins if origin]
-    settings = sorted(f"{name}={value}" for name, value in environment.items() if name.startswith(_READ_AT_IMPORT))
+    names = [name for name in environment if name.startswith(_READ_AT_IMPORT) and name not in _READ_AT_USE]
+    settings = sorted(f"{name}={environment[name]}" for name in names)
     code = digest_files(PACKAGE.rglob("*.py"))
     key = digest(sys.executable, str(PACKAGE), code, keeper_of(environment) or "", *installed, *settings)
     return private_folder() / f"{key}.sock"

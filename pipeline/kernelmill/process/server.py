@@ -185,7 +185,9 @@ def main() -> None:
     gc.disable()  # collecting would slow the imports, and make every child copy the pages that it walks
     for module in _PRELOADED:
         importlib.import_module(module)
-    if os.environ.get("TRITON_INTERPRET") != "1":
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        importlib.import_module("kernelmill.devices.interpreter.numerics")
+    else:
         hash_triton()
     gc.freeze()
     gc.enable()

@@ -10,7 +10,7 @@ import torch
 from triton.runtime.interpreter import InterpretedFunction
 
 from kernelmill.devices.base import Budget, Device
-from kernelmill.devices.interpreter import language, memory, numerics, pace, shortcuts, stand_in
+from kernelmill.devices.interpreter import language, memory, pace, shortcuts, stand_in
 from kernelmill.errors import KernelFault, OutOfTime
 from kernelmill.records.environment import Platform
 
@@ -64,6 +64,8 @@ class InterpreterDevice(Device):
         pass
 
     def host_kernels(self, timeout_s: float) -> None:
+        from kernelmill.devices.interpreter import numerics  # its ml_dtypes takes a second, which a judge can save
+
         shortcuts.install()
         stand_in.install()
         numerics.install()
