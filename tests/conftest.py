@@ -1,5 +1,10 @@
+import contextlib
+import os
+
+import psutil
 import pytest
 
+from kernelmill.process.keeper import SERVER
 from kernelmill.workspace.host import find_gpu
 from support import INTERPRETER, Workspace
 
@@ -21,6 +26,20 @@ LONGEST = [
 ]
 
 
+def pytest_configure():
+    """The workers inherit these. They share fork servers, since starting one takes as long as judging a kernel."""
+    os.environ.setdefault("KERNELMILL_TESTS", str(os.getpid()))
+    os.environ["KERNELMILL_IDLE_S"] = "900"
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # with every core busy, torch's threads only wait for each other
+
+
+def pytest_unconfigure():
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if SERVER in process.cmdline() and process.environ().get("KERNELMILL_TESTS") == str(os.getpid()):
+                process.kill()
+
+
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: next((at for at, part in enumerate(LONGEST) if part in str(item.path)), len(LONGEST)))
     if find_gpu() is None:
@@ -30,12 +49,11 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_locks_and_short_lived_servers(tmp_path_factory):
+def own_locks(tmp_path_factory):
     """A test that hangs the interpreter on purpose should not hold up the others. A GPU's lock stays the host's."""
     with pytest.MonkeyPatch.context() as patch:
         if find_gpu() is None:
             patch.setenv("KERNELMILL_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
-        patch.setenv("KERNELMILL_IDLE_S", "60")
         yield
 
 

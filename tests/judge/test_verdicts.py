@@ -1,8 +1,7 @@
 """All the kernels of kernels.py go through one run of the real workflow."""
 
+import multiprocessing
 import re
-import subprocess
-import sys
 
 import pytest
 
@@ -54,12 +53,24 @@ def test_the_message_leads_to_the_faulty_line(judged, name, faulty_line, lesson)
     assert str(line_of(KERNELS[name].source, faulty_line)) in lines
 
 
-def repro(judged, name, *arguments):
-    """Starts it where importing kernelmill is an error."""
-    script = "import runpy, sys, os; sys.modules['kernelmill'] = None; sys.argv.pop(0); "
-    script += "sys.path.insert(0, os.path.dirname(sys.argv[0])); runpy.run_path(sys.argv[0], run_name='__main__')"
-    command = [sys.executable, "-c", script, judged.root / entry(judged, name)["repro"], *arguments]
-    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+ALONE = """
+import os, runpy, sys
+os.dup2(os.open(errors, os.O_WRONLY | os.O_CREAT), 2)
+sys.modules["kernelmill"], sys.argv = None, arguments
+sys.path.insert(0, os.path.dirname(arguments[0]))
+runpy.run_path(arguments[0], run_name="__main__")
+"""
+
+
+def repro(judged, name, errors, *arguments):
+    """Runs it where importing kernelmill is an error. Returns its status and its complaints."""
+    forks = multiprocessing.get_context("forkserver")
+    forks.set_forkserver_preload(["torch", "ml_dtypes"])  # not Triton, which the script has to set up
+    arguments = [str(word) for word in (judged.root / entry(judged, name)["repro"], *arguments)]
+    process = forks.Process(target=exec, args=[ALONE, {"errors": errors, "arguments": arguments}])
+    process.start()
+    process.join()
+    return process.exitcode, errors.read_text()
 
 
 @pytest.mark.parametrize(
@@ -76,9 +87,10 @@ def repro(judged, name, *arguments):
 )
 def test_the_repro_fails_as_described_until_the_kernel_is_mended(judged, tmp_path, name, complaint):
     (tmp_path / "mended.py").write_text(MENDED[KERNELS[name].op])
-    with repro(judged, name) as faulty, repro(judged, name, tmp_path / "mended.py") as mended:
-        assert re.search(complaint, faulty.stderr.read())
-        assert (faulty.wait(), mended.wait()) == (1, 0), mended.stderr.read()
+    status, said = repro(judged, name, tmp_path / "faulty.log")
+    assert status == 1 and re.search(complaint, said), said
+    status, said = repro(judged, name, tmp_path / "mended.log", tmp_path / "mended.py")
+    assert status == 0, said
 
 
 def test_the_log_says_what_was_not_covered(judged):
