@@ -45,7 +45,7 @@ class _Search:
 
     def run(self) -> None:
         spec, finding = self._rig.spec, self.finding
-        if cost(spec, finding.case).elements <= _LARGEST_RETRIED and self._passes(finding.case):
+        if cost(spec, finding.case).elements <= _LARGEST_RETRIED and self._passes(finding.case, clearly=False):
             finding.repeatable = False
             return
         if (small := scaled_down(spec, finding.case, SMALL)) and small != finding.case:
@@ -91,7 +91,7 @@ class _Search:
                 self.finding.cures["round", axis] = rounder
                 return
 
-    def _passes(self, case: Case, *, adopt: bool = True) -> bool | None:
+    def _passes(self, case: Case, *, adopt: bool = True, clearly: bool = True) -> bool | None:
         """False if it fails as the original did, whose place it then takes. None if that cannot be told."""
         rig, finding, started = self._rig, self.finding, time.monotonic()
         if self._seconds_left <= 0 or not fits(rig.spec, case, rig.device.budget):
@@ -105,7 +105,7 @@ class _Search:
             again = finding.fault.in_repeat
             trial = Examiner(rig, self._candidate).judge(question, repeated=again, stressed=again)
             # A narrow pass may be luck, and would make a misleading hint.
-            return None if trial.zeros_would_pass or trial.tolerance_used > CLEAR_PASS else True
+            return None if clearly and (trial.zeros_would_pass or trial.tolerance_used > CLEAR_PASS) else True
         except OutOfTime:
             return None
         except KernelFault as fault:
