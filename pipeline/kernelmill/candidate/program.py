@@ -83,7 +83,7 @@ class _Host:
         """Asked again, it imports the file again, which then remembers no earlier call."""
         if self._tracer_fault:
             raise self._tracer_fault
-        self._earlier = EarlierResults()
+        self._earlier, is_first = EarlierResults(), _MODULE not in sys.modules
         # A baseline's imports are trusted to leave the device alone, so they keep no timer waiting.
         with NoRecordedArithmetic(self.device) if self._seal else self._notices.compiling():
             self._function = pkgutil.resolve_name(load.function) if load.source is None else self._import(load.source)
@@ -91,6 +91,8 @@ class _Host:
                 import_ahead(self._function)
         if self._seal:
             self._seal.check_import()
+            if is_first and load.mode in ("launch", "time"):  # the modes that give results and times
+                self._seal.check_libraries()
         return Reply()
 
     def offer(self, _: Load) -> Reply:

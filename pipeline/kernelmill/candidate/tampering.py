@@ -18,6 +18,7 @@ _GUARDED = (
     "torch.nn.functional", "torch.profiler.profiler", "torch.profiler", "torch.testing", "triton", "triton.testing",
     "triton.runtime.autotuner", "triton.runtime.jit",
 )  # fmt: skip
+_IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE. torch.FloatTensor and its like would be most of what is looked at
 
 
 class Seal:
@@ -40,6 +41,9 @@ class Seal:
         self.check_call()
         if set(threading.enumerate()) - self._threads:
             raise KernelFault("disqualified", "leaves a background thread running after its import")
+
+    def check_libraries(self) -> None:
+        """Takes 0.3 s in a fork, which has to copy each page that it looks at."""
         for name, owner in _namespaces([name for name in sys.modules if name.split(".")[0] in ("torch", "triton")]):
             for key, value in owner.items():
                 if type(value) is type(_is_code) and value.__code__.co_filename == self._file:
@@ -73,13 +77,15 @@ def _is_code(value: Any) -> bool:
 
 
 def _namespaces(modules: list[str]) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """Those of the modules, and of the classes that they offer."""
+    """Those of the modules, and of the classes that they offer and that can be changed."""
     seen: set[int] = set()
     for name in modules:
         members = getattr(sys.modules[name], "__dict__", {})
         yield name, members
         for key, value in list(members.items()):
             is_new_class = issubclass(type(value), type) and id(value) not in seen and not key.startswith("_")
-            if is_new_class and (home := str(vars(value).get("__module__"))).split(".")[0] == name.split(".")[0]:
+            if not is_new_class or value.__flags__ & _IMMUTABLE:
+                continue
+            if (home := str(vars(value).get("__module__"))).split(".")[0] == name.split(".")[0]:
                 seen.add(id(value))
                 yield f"{home}.{key}", vars(value)
