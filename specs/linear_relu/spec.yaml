@@ -19,3 +19,4 @@ versions:
   - {file: v1.py, note: a product and then a pass over its result}
   - {file: v2.py, note: bias and ReLU in the product's registers}
   - {file: v3.py, note: persistent programs fed by TMA}
+  - {file: v4.py, note: in Gluon; a tile is stored while the next is multiplied}

@@ -10,6 +10,7 @@ import triton.language as tl
 
 TILE = 4096
 PROGRAMS_PER_SM = 4
+MANY_PROGRAMS = 2048  # enough to fill the card with four warps each
 FEWEST_STEPS = 4  # of a program, for a split to be worth its second pass
 
 
@@ -57,7 +58,8 @@ def sum_into(out, x, count):
     span = span_for(x, block_k, block_r)
     grid = triton.cdiv(K, block_k), max(triton.cdiv(R, span), 1)
     if grid[1] == 1:
-        sum_spans[grid](x, out, K, R, span, count, *x.stride(), block_k, block_r, num_warps=8)
+        warps = 4 if grid[0] >= MANY_PROGRAMS else 8
+        sum_spans[grid](x, out, K, R, span, count, *x.stride(), block_k, block_r, num_warps=warps)
         return out
     parts = x.new_empty(grid[1], K, dtype=torch.float32)
     sum_spans[grid](x, parts, K, R, span, 1, *x.stride(), block_k, block_r, num_warps=8)

@@ -48,11 +48,12 @@ def test_every_configuration_is_right_on_ragged_tiles(version):
             assert len({trial.moved_bytes for trial in trials}) > 1  # so the configurations took effect
 
 
-def test_the_gluon_float8_product_compiles_without_spills_and_its_narrow_path_is_right():
-    rig, version = rig_of(FP8), subject(f"{FP8}/v4")
+@pytest.mark.parametrize(("op", "name"), [(FP8, "fp8_in_turns"), ("linear_relu", "linear_relu_deferred")])
+def test_a_gluon_product_compiles_without_spills_and_its_narrow_path_is_right(op, name):
+    rig, version = rig_of(op), subject(f"{op}/v4")
     with rig.kernel(version, "compile") as compiler:
         (kernel,) = rig.compile(compiler, rig.spec.workload_cases[0])
-    assert (kernel.name, kernel.spilled_bytes) == ("fp8_in_turns", 0)
+    assert (kernel.name, kernel.spilled_bytes) == (name, 0)
     with rig.kernel(version) as candidate:
         for asked in question(rig, 19, 80, 528), question(rig, 70, 80, 144):
             assert not Examiner(rig, candidate).judge(asked).zeros_would_pass
