@@ -10,15 +10,15 @@ import triton.language as tl
 
 TILE = 4096
 PROGRAMS_PER_SM = 4
-MANY_PROGRAMS = 2048  # enough to fill the card with four warps each
+MANY_ROWS = 2048  # enough to fill the card with a program for each
 FEWEST_STEPS = 4  # of a program, for a split to be worth its second pass
 
 
 @triton.jit
-def sum_tile(x_ptr, offs_k, K, first, last, stride_k, stride_r, BLOCK_K: tl.constexpr, BLOCK_R: tl.constexpr):
+def sum_tile(x_ptr, offs_k, K, first, last, stride_k, stride_r, BLOCK_R: tl.constexpr, UNROLL: tl.constexpr):
     """The sums of x[offs_k, first:last]."""
-    total = tl.zeros([BLOCK_K, BLOCK_R], tl.float32)
-    for start in range(first, last, BLOCK_R):
+    total = tl.zeros([offs_k.shape[0], BLOCK_R], tl.float32)
+    for start in tl.range(first, last, BLOCK_R, loop_unroll_factor=UNROLL):
         offs_r = start.to(tl.int64) + tl.arange(0, BLOCK_R)[None, :]
         inside = (offs_k[:, None] < K) & (offs_r < last)
         total += tl.load(x_ptr + offs_k[:, None] * stride_k + offs_r * stride_r, inside, other=0.0).to(tl.float32)
@@ -26,10 +26,13 @@ def sum_tile(x_ptr, offs_k, K, first, last, stride_k, stride_r, BLOCK_K: tl.cons
 
 
 @triton.jit
-def sum_spans(x_ptr, out_ptr, K, R, span, count, stride_k, stride_r, BLOCK_K: tl.constexpr, BLOCK_R: tl.constexpr):
+def sum_spans(
+    x_ptr, out_ptr, K, R, span, count, stride_k, stride_r,
+    BLOCK_K: tl.constexpr, BLOCK_R: tl.constexpr, UNROLL: tl.constexpr = 1,
+):  # fmt: skip
     offs_k = tl.program_id(0).to(tl.int64) * BLOCK_K + tl.arange(0, BLOCK_K)
     first = tl.program_id(1).to(tl.int64) * span
-    total = sum_tile(x_ptr, offs_k, K, first, tl.minimum(first + span, R), stride_k, stride_r, BLOCK_K, BLOCK_R)
+    total = sum_tile(x_ptr, offs_k, K, first, tl.minimum(first + span, R), stride_k, stride_r, BLOCK_R, UNROLL)
     tl.store(out_ptr + tl.program_id(1) * K + offs_k, total / count, offs_k < K)
 
 
@@ -55,11 +58,13 @@ def span_for(x, block_k, block_r):
 
 def sum_into(out, x, count):
     (K, R), (block_k, block_r) = x.shape, tile_for(x)
+    if x.stride(1) == 1 and K >= MANY_ROWS and R >= TILE:  # small programs, with four steps' loads in flight
+        sum_spans[(K,)](x, out, K, R, R, count, *x.stride(), 1, TILE // FEWEST_STEPS, FEWEST_STEPS)
+        return out
     span = span_for(x, block_k, block_r)
     grid = triton.cdiv(K, block_k), max(triton.cdiv(R, span), 1)
     if grid[1] == 1:
-        warps = 4 if grid[0] >= MANY_PROGRAMS else 8
-        sum_spans[grid](x, out, K, R, span, count, *x.stride(), block_k, block_r, num_warps=warps)
+        sum_spans[grid](x, out, K, R, span, count, *x.stride(), block_k, block_r, num_warps=8)
         return out
     parts = x.new_empty(grid[1], K, dtype=torch.float32)
     sum_spans[grid](x, parts, K, R, span, 1, *x.stride(), block_k, block_r, num_warps=8)

@@ -118,6 +118,24 @@ def test_torchs_own_product_passes_only_for_a_reference_that_uses_those_cores():
     assert "values off" in strict.objection
 
 
+def test_torchs_own_product_passes_where_b_repeats_one_row():
+    """Each row of the result is then one sum 64 times over, and among many rows some cancel."""
+    asked = question(rig_of(FP8), 4096, 64, 256, layouts={"b": "broadcast"})
+    (tally,) = asked.tally([on_hopper(*asked.inputs.values()).bfloat16()], probed=True)
+    assert tally.objection is None and not tally.zeros_would_pass
+
+
+def test_a_row_of_one_value_may_fall_on_either_side_of_a_tie():
+    asked = question(rig_of("linear_relu"), 1, 64, 2)
+    asked.inputs["x"][:] = torch.tensor([1, 2**-8])
+    asked.inputs["weight"][:], asked.inputs["bias"][:] = 1, 2**-30  # float32 loses the bias, and the tie goes down
+    objections = [
+        asked.tally([torch.full((1, 64), value, dtype=torch.bfloat16)], probed=True)[0].objection
+        for value in (1, 1 + 2**-7, 1 + 2**-6)
+    ]
+    assert objections[:2] == [None, None] and "too large throughout" in objections[2]
+
+
 def test_a_float8_product_may_not_be_one_percent_high():
     asked = question(rig_of(FP8), 16, 128, 256)
     (tally,) = asked.tally([(1.01 * on_hopper(*asked.inputs.values())).bfloat16()], probed=True, thorough=True)

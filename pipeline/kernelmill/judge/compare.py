@@ -62,6 +62,9 @@ class Tally:
         error = (found - truth).where(counts, 0.0).abs_()
         # Counted from the correctly rounded result, whose own error need not average out.
         drift = (found - rounded).where(counts, 0.0)
+        # Beside a tie either neighbour is the rounding of a right value, and a row may hold just that value.
+        is_tie = error <= drift.abs() / 2 + expected.allowance(0)
+        drift = drift.where(~is_tie, error.minimum(drift.abs()).copysign(drift))
         mean = error / expected.allowance(MEAN_ROUNDING_LIMIT)
         signed = drift * truth.sign() / expected.allowance(SIGNED_ROUNDING_LIMIT)
         sums = torch.stack([unwritten.sum(), mean.sum(), signed.nansum()]).tolist()

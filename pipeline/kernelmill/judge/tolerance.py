@@ -110,6 +110,8 @@ def expect(
             least = _typical(size).maximum(_TERMS_SHARE * finite_sizes(terms[at]) if terms else nothing)
             rounding = size.maximum(least.clamp(min=limits.tiny)).mul_(eps / 2)
         cut = _FP8_CUT * _row_max(swing) if on_fp8_cores else 0.0
+        if on_fp8_cores and _repeats_a_row(wide):  # a mean is then of one sum many times over, and evens nothing out
+            noise, cut = noise + cut, 0.0
         expectations.append(Expectation(truth, rounding, noise, cut=cut))
     return expectations
 
@@ -123,6 +125,11 @@ def overflows(reference: Reference, inputs: Inputs, dtypes: list[torch.dtype]) -
             if (truth.isfinite() & beyond).any():
                 return True
     return False
+
+
+def _repeats_a_row(inputs: Inputs) -> bool:
+    """Whether some matrix is one row throughout, as a broadcast view is."""
+    return any(is_float(x) and x.ndim > 1 and len(x) > 1 and bool((x == x[:1]).all()) for x in inputs.values())
 
 
 def _row_max(values: torch.Tensor) -> torch.Tensor:
