@@ -122,6 +122,17 @@ def test_rows_of_one_value_do_not_rest_on_torchs_luck(monkeypatch):
     assert tally("torch.nn.functional.gelu(x, approximate='tanh')", ROWS, "float32", by_exp).objection is None
 
 
+def test_a_kernel_may_see_a_tail_that_the_oracle_cancels_to_zero(monkeypatch):
+    def by_sigmoid(x):
+        return x * (2 * 0.7978845608028654 * (x + 0.044715 * x**3)).sigmoid()
+
+    monkeypatch.setitem(SIZES, "K", 1)
+    question = "torch.nn.functional.gelu(x - 11, approximate='tanh')", ROWS, "float32"
+    assert tally(*question, lambda x: by_sigmoid(x - 11)).objection is None
+    assert "values off" in tally(*question, lambda x: by_sigmoid(x - 11), thorough=False).objection
+    assert "values off" in tally(*question, lambda x: by_sigmoid(x - 11) - 1e-12).objection
+
+
 def test_a_loss_may_be_log_sum_exp_less_a_logit(monkeypatch):
     monkeypatch.setitem(SIZES, "K", 2)
     logits, body = (

@@ -21,7 +21,7 @@ SIGNED_ROUNDING_LIMIT = 1
 ROW_SLACK = 1.75  # on those two, for one row: its elements may share a rounded factor
 CLEAR_PASS = 0.3  # of the allowance; a correctly rounded half-precision result uses a sixth
 
-_TF32 = 2.0**-11  # the most that one rounding changes a number, as a share of it
+_TF32, _FLOAT64 = 2.0**-11, 2.0**-53  # the most that one rounding changes a number, as a share of it
 _FP8_CUT = 2.0**-14  # what float8 tensor cores cut from a term on average, as a share of the running sum
 _LANES, _LONGEST_CHAIN = 32, 2**16  # the fewest that share a row's sum, and the most additions made one after another
 _TERMS_SHARE = 0.6  # of rounded terms: just over what `_typical` gives where only chance cancels, which is 0.53
@@ -81,6 +81,7 @@ def expect(
     has_short_rows = any(truth.ndim == 0 or truth.shape[-1] < _SHORT_ROW for truth in truths)
     nearby = list(errors_nearby(reference, inputs, seed)) if seed is not None and yardstick and has_short_rows else []
     logits = [wide[name] for name, tensor in reference.spec.tensors.items() if tensor.values == "logits"]
+    floats = [given for given in wide.values() if is_float(given) and given.numel()]
     terms, on_fp8_cores = reference.rounded_terms(wide), reference.uses_fp8_cores(inputs)
     expectations = []
     for at, (truth, output, response) in enumerate(zip(truths, outputs, probed, strict=True)):
@@ -103,6 +104,8 @@ def expect(
             estimates += [_row_max(errors[at]) for errors in nearby]
         # A loss is log-sum-exp less a logit, so it carries a rounding of the logits however small it is.
         estimates += [unit * finite_sizes(given).max() for given in logits if given.ndim > truth.ndim and given.numel()]
+        if thorough:  # the oracle's own sums can cancel to nothing, as 1 + tanh(-20) does
+            estimates += [(_FLOAT64 * finite_sizes(given).max()).where(peak == 0, 0.0) for given in floats]
         noise = functools.reduce(torch.maximum, estimates).clamp(min=working.tiny)  # a GPU may flush what is smaller
         rounding = nothing
         if limits.bits < 32 or on_fp8_cores:
