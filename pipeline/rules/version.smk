@@ -69,6 +69,7 @@ rule tune:
         record=mill.version_file("tune"),
     log:
         mill.log(mill.version_file("tune")),
+    priority: 1  # it validates the winners, which takes minutes among timers
     container:
         mill.image
     resources:
