@@ -1,6 +1,8 @@
 import gzip
 import json
+import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -47,7 +49,8 @@ def test_tritonparse_lists_the_kernels_of_a_trace(kind, tmp_path):
     rig, path = rig_of("vector_add", open_device(kind)), tmp_path / "trace.ndjson.gz"
     case = small_case(rig.spec, rig.device.budget)
     assert _trace(rig, Subject("v1.py", SOURCE.encode()), case, path) == {"trace": str(path)}
-    command = [Path(sys.executable).with_name("tritonparseoss"), "info", path]
+    folders = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])  # pip --target puts it apart
+    command = [shutil.which("tritonparseoss", path=folders), "info", path]
     printed = subprocess.check_output(command, cwd=tmp_path, text=True, stderr=subprocess.STDOUT)
     launches = {name: int(count) for name, count in re.findall(r"(\w+) +(\d+) launches", printed)}
     assert launches == {"copy_first": 1, "add_tuned": 3}  # each config is tried, and then the winner runs

@@ -67,7 +67,8 @@ def _from_cures(subject: Subject, finding: Finding) -> Iterator[str]:
                 if in_values
                 else "the masks"
             )
-            yield f"It passes when {name} is a power of two ({cure}): check {advice}."
+            size = "whole blocks" if case.axes[name].bit_count() == 1 else "a power of two"
+            yield f"It passes when {name} is {size} ({cure}): check {advice}."
         elif cure > 2 and ("round", name) not in finding.cures:
             yield f"It passes at {name} = {cure} and fails at {case.axes[name]}."
 
