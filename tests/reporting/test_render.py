@@ -5,6 +5,7 @@ import pytest
 from kernelmill.records.environment import Ceilings, EnvironmentRecord, Platform
 from kernelmill.records.measurement import Timing, Work
 from kernelmill.records.op import BaselinesRecord, LateFailure, SelectRecord
+from kernelmill.records.summary import Summary
 from kernelmill.records.version import BenchmarkRecord, Coverage, RunRecord, ValidateRecord, WriteRecord
 from kernelmill.reporting.render import render_reports
 from kernelmill.reporting.terminal import closing_table
@@ -81,6 +82,14 @@ def test_a_choice_from_before_the_best_was_found_wrong_is_not_shown(plan, worksp
     judged.write(plan.ops["add"].versions[0].records["validate"])
     render_reports(plan, draw=False)
     assert (workspace.ops["add"]["state"], workspace.ops["add"]["best"]) == ("evaluation", None)
+
+
+def test_a_skip_from_before_the_version_passed_is_no_verdict(plan, workspace):
+    skipped = BenchmarkRecord(op="add", version="v2", outcome="skipped", reason="timeout at validate")
+    skipped.write(plan.ops["add"].versions[1].records["benchmark"])  # as a night leaves it that is cut short
+    render_reports(plan, draw=False)
+    op = Summary.read(plan.layout.summary_json).ops["add"]
+    assert (op.state, op.versions["v2"].verdict, op.versions["v2"].stage) == ("evaluation", None, "benchmark")
 
 
 def test_earlier_times_are_still_shown_when_the_gpu_is_lost(plan, workspace):

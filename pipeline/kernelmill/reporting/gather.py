@@ -43,7 +43,8 @@ class VersionStory:
         known = VersionSummary(verdict="passed", stage="benchmark", note=note, same_as=self.same_as, sha256=sha256)
         for stage in self.plan.records:
             record = self.records.get(stage)
-            if record is None:
+            # A skip after stages that passed is left from before they were judged again.
+            if record is None or record.outcome == "skipped":
                 return known.model_copy(update={"verdict": None, "stage": stage, "reason": f"{stage} has not run"})
             if not record.passed:
                 told = record.model_dump(include={"reason", "hints", "repro"})
