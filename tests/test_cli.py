@@ -46,3 +46,12 @@ def test_the_packages_slurm_profile_serves_until_the_workspace_has_its_own(tmp_p
     (tmp_path / "profiles/slurm/config.yaml").write_text("jobs: 1")
     command = snakemake_command(["--profile", "slurm"])
     assert command[-1] == "profiles/slurm" and "--cores" in command
+
+
+def test_the_cores_in_a_workspaces_own_default_profile_hold_for_that_workspace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "profiles/default").mkdir(parents=True)
+    (tmp_path / "profiles/default/config.yaml").write_text("cores: 1")
+    assert "--cores" not in snakemake_command([])
+    assert "--cores" in snakemake_command(["--workflow-profile", "none"])
+    assert "--cores" in snakemake_command([], tmp_path / "another")

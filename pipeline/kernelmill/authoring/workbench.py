@@ -65,7 +65,8 @@ class Workbench:
     def run(self, focus: Focus | None, progress: Progress = lambda _: None, flags: Sequence[str] = ()) -> None:
         """Has Snakemake make the records. Raises KernelmillError, with the cause, if it fails."""
         variables = {"KERNELMILL_IDLE_S": _WARM_S, **os.environ, **({FOCUS: focus.model_dump_json()} if focus else {})}
-        command, printed = snakemake_command([*flags, *(["--config", *self.config] if self.config else [])]), []
+        command = snakemake_command([*flags, *(["--config", *self.config] if self.config else [])], self._root)
+        printed = []
         with subprocess.Popen(
             command,
             cwd=self._root,
