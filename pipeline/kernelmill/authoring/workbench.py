@@ -6,6 +6,7 @@ import re
 import select
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 
 import yaml
@@ -66,7 +67,7 @@ class Workbench:
         """Has Snakemake make the records. Raises KernelmillError, with the cause, if it fails."""
         variables = {"KERNELMILL_IDLE_S": _WARM_S, **os.environ, **({FOCUS: focus.model_dump_json()} if focus else {})}
         command = snakemake_command([*flags, *(["--config", *self.config] if self.config else [])], self._root)
-        printed = []
+        printed, began = [], datetime.now(UTC)
         with subprocess.Popen(
             command,
             cwd=self._root,
@@ -83,13 +84,14 @@ class Workbench:
                 snakemake.terminate()
                 raise
         if snakemake.returncode:
-            raise KernelmillError(self._cause(focus) or "\n".join(printed[-_KEPT_LINES:]))
+            raise KernelmillError(self._cause(focus, began) or "\n".join(printed[-_KEPT_LINES:]))
 
-    def _cause(self, focus: Focus | None) -> str | None:
-        """From the reports, which a run renders after a failure too."""
+    def _cause(self, focus: Focus | None, began: datetime) -> str | None:
+        """From the reports, which a run renders after a failure too, unless it failed before its first job."""
         with contextlib.suppress(KernelmillError, OSError):
             summary = Summary.read(self._root / self.layout.summary_json)
-            return summary.error or (summary.ops[focus.op].error if focus and focus.op in summary.ops else None)
+            if summary.created >= began:
+                return summary.error or (summary.ops[focus.op].error if focus and focus.op in summary.ops else None)
         return None
 
 
@@ -98,7 +100,9 @@ def _setting(word: str) -> tuple[str, object]:
     if not equals:
         raise UsageError(f"--config {word}: write NAME=VALUE")
     try:
-        return name, value if name in ("device", "image", "base", "ops") else yaml.safe_load(value)
+        if name == "ops":  # perhaps a list, of names that may look like numbers
+            return name, yaml.load(value, yaml.BaseLoader) or value
+        return name, value if name in ("device", "image", "base") else yaml.safe_load(value)
     except yaml.YAMLError:
         return name, value
 
