@@ -40,6 +40,7 @@ def test_check_judges_one_file_alone_and_a_run_reuses_its_records(workspace, ker
     [
         (["check", "nothing.py"], 2, "is not a file"),
         (["check", "specs/add/spec.yaml"], 2, "is no version"),
+        (["check", "specs/add/reference.py"], 2, "not be reference.py"),
         (["check", "specs/add/v1.py", "--op", "../other"], 2, "cannot name an op"),
         (["check", "specs/add/v1.py", "--config", "timout=3"], 2, "try timeout"),
         (["check", "specs/add/v1.py", *SETTINGS], 1, "spec.yaml:1"),
@@ -50,9 +51,14 @@ def test_check_judges_one_file_alone_and_a_run_reuses_its_records(workspace, ker
     ],
 )
 def test_bad_input_gets_the_cause(workspace, kernelmill, words, status, cause):
-    workspace.add("add", "- not a spec", {"v1": ADD})
+    workspace.add("add", "- not a spec", {"v1": ADD}, reference="pass")
     found = kernelmill(*words)
     assert found[0] == status and cause in found[1]["error"]
+
+
+def test_a_command_to_copy_has_the_files_name_in_quotes(workspace, kernelmill):
+    workspace.add("add", ADD_SPEC, {"a; b": ADD})
+    assert kernelmill("diff", "add", "a; b", "a; b", *SETTINGS)[1]["error"].endswith("check 'specs/add/a; b.py'")
 
 
 def test_doctor_runs_a_kernel(kernelmill):

@@ -3,6 +3,7 @@
 import difflib
 import itertools
 import re
+import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
 
@@ -85,7 +86,8 @@ def _judged(story: OpStory, name: str) -> VersionStory:
     if name not in story.versions:
         raise UsageError(f'{story.plan.name} has no version "{name}"; it has {", ".join(story.versions) or "none"}')
     if (version := story.versions[name]).summary.verdict is None:
-        raise UsageError(f"{name} has not been judged with these settings: kernelmill check {version.plan.source}")
+        file = shlex.quote(str(version.plan.source))
+        raise UsageError(f"{name} has not been judged with these settings: kernelmill check {file}")
     return version
 
 

@@ -24,6 +24,7 @@ from kernelmill.export.command import export
 from kernelmill.records.summary import Summary
 from kernelmill.reporting import wording
 from kernelmill.spec.loader import load_spec
+from kernelmill.spec.model import REFERENCE_FILE
 from kernelmill.workflow.command import snakemake_command
 from kernelmill.workflow.focus import Focus
 from kernelmill.workflow.manifest import MANIFEST, Manifest
@@ -105,7 +106,10 @@ def _check(args: Namespace) -> Outcome:
         os.chdir(file.parents[2])
         op = file.parent.name
         if file not in version_files(file.parent):
-            raise UsageError(f"{args.file} is no version: its name has to end in .py, and not begin with _ or .")
+            raise UsageError(
+                f"{args.file} is no version: its name has to end in .py, not be {REFERENCE_FILE}, "
+                "and not begin with _ or ."
+            )
     demand_workspace()
     bench = Workbench(args.config)
     if not op:
