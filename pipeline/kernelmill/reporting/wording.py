@@ -10,7 +10,7 @@ from kernelmill.records.night import Change, Night
 from kernelmill.records.summary import Finding, OpSummary, TimeSummary, WorkloadSummary
 from kernelmill.records.targets import Build
 from kernelmill.records.version import TuneRecord
-from kernelmill.spec.inputs import TensorInput
+from kernelmill.spec.inputs import IntRange, Scalar, TensorInput
 from kernelmill.spec.model import Spec
 
 HEADINGS = {
@@ -57,14 +57,17 @@ def workloads(op: OpSummary) -> list[str]:
 
 def signature(spec: Spec) -> str:
     """Such as `solve(x: [M, N], dim=-1), with M up to 8 and N up to 1024`."""
-    parts = [
-        f"{name}: {given.fixed_dtype or ''}[{', '.join(given.shape)}]"
-        if isinstance(given, TensorInput)
-        else f"{name}={' | '.join(map(repr, given.levels))}"
-        for name, given in spec.inputs.items()
-    ]
+    parts = [_parameter(name, given) for name, given in spec.inputs.items()]
     limits = " and ".join(f"{axis} up to {spec.largest(axis)}" for axis in spec.limits)
     return f"solve({', '.join(parts)})" + (f", with {limits}" if limits else "")
+
+
+def _parameter(name: str, given: TensorInput | Scalar) -> str:
+    if isinstance(given, TensorInput):
+        return f"{name}: {given.fixed_dtype or ''}[{', '.join(given.shape)}]"
+    if isinstance(given, IntRange):
+        return f"{name}={given.bounds[0]}..{given.bounds[1]}"
+    return f"{name}={' | '.join(map(repr, given.levels))}"
 
 
 def tuning_in_words(record: TuneRecord) -> str:
