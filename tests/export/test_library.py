@@ -85,3 +85,7 @@ def test_the_llama_block_is_right(folder):
     example = CHECKOUT / "examples" / "llama_block.py"
     printed = run_without_kernelmill(folder, script, example, "winners", "--check-only", *sizes)
     assert "attention [1, 2, 48, 64] [1, 2, 48, 64]: " in printed and "Relative error" in printed
+
+
+def test_the_readme_names_the_workloads_as_the_specs_do(folder):
+    assert "...=1 " not in (folder / "README.md").read_text()
