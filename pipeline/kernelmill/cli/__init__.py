@@ -11,7 +11,7 @@ from kernelmill.cli.commands import COMMANDS, FAILED, REFUSED, prune, run
 from kernelmill.cli.parser import make_parser
 from kernelmill.errors import KernelmillError, UsageError
 
-__all__ = ["add_slurm_profile", "init", "main", "prune", "run"]
+__all__ = ["add_slurm_profile", "init", "main", "prune", "run"]  # users' programs may import these from here
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

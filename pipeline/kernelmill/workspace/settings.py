@@ -16,8 +16,9 @@ from kernelmill.records.environment import MEMORY_GB, DeviceKind
 from kernelmill.records.measurement import Timer
 from kernelmill.workspace.host import INTERPRETER, Gpu, label_of, software
 
-# The packages whose code can change a record.
-_JUDGE = ("candidate", "devices", "inspection", "judge", "spec", "stages", "timing")
+# The code that can change a record.
+_JUDGE_PACKAGES = ("candidate", "devices", "inspection", "judge", "spec", "stages", "timing")
+_JUDGE = (*(f"{package}/**/*.py" for package in _JUDGE_PACKAGES), "workspace/cuda_cpp.py", "workspace/structure.py")
 _GPU_TIMEOUT_S, _INTERPRETER_TIMEOUT_S = 15, 30  # a hang holds up everyone on a GPU, and for twice this long
 _THRESHOLD_PERCENT = 5.0
 
@@ -95,7 +96,7 @@ def settle(options: Options, gpu: Gpu | None, image: str | None = None) -> Setti
     on_gpu = device.startswith("nvidia") or (gpu is not None and not device.startswith("cpu"))
     hardware = f"{gpu.name} {gpu.driver}" if gpu and on_gpu else ""
     timeout_s = float(options.timeout or (_GPU_TIMEOUT_S if on_gpu else _INTERPRETER_TIMEOUT_S))
-    judge = digest_files(path for package in _JUDGE for path in (PACKAGE / package).rglob("*.py"))
+    judge = digest_files(path for pattern in _JUDGE for path in PACKAGE.glob(pattern))
     programs = image or repr(software())
     key = digest(judge, hardware, programs, repr(timeout_s), repr(options.memory), repr(options.seed), options.timer)
     return Settings(
