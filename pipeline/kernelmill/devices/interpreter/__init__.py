@@ -1,13 +1,15 @@
 """Triton's interpreter on the CPU, standing in for an sm_90 card."""
 
+import inspect
 import mmap
 import os
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
 
 import torch
-from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.interpreter import GridExecutor, InterpretedFunction
 
 from kernelmill.devices.base import Budget, Device
 from kernelmill.devices.interpreter import language, memory, pace, shortcuts, stand_in
@@ -23,7 +25,10 @@ _NEEDS_GPU = (
     "Tried to instantiate dummy base class",
     "requires CUDA support",
     "active drivers",
+    "NVTX functions not installed",
 )
+# A launch or a warmup gives the compiled kernel, which has these. The interpreter gives None.
+_OF_COMPILED_KERNELS = ("_init_handles", "asm", "metadata", "n_regs", "n_spills")
 
 
 class InterpreterDevice(Device):
@@ -87,4 +92,13 @@ class InterpreterDevice(Device):
             return error
         if any(sign in str(error) for sign in _NEEDS_GPU):
             return KernelFault("unsupported", f"needs a GPU: {str(error).strip().splitlines()[0]}")
+        if isinstance(error, AttributeError) and error.obj is None and error.name in _OF_COMPILED_KERNELS:
+            return KernelFault("unsupported", f"needs a GPU: the interpreter has no compiled kernel with {error.name}")
+        if "argument must be provided outside of JIT functions" in str(error) and _arose_in_a_kernel(error):
+            return KernelFault("unsupported", "needs a GPU: the interpreter knows a builtin only as tl.NAME")
         return None
+
+
+def _arose_in_a_kernel(error: BaseException) -> bool:
+    file = inspect.getfile(GridExecutor)
+    return any(frame.f_code.co_filename == file for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
+from kernelmill.devices.interpreter.language import root_of
 from kernelmill.devices.interpreter.memory import OutOfBounds
 from kernelmill.devices.patching import Hook, around
 from kernelmill.errors import OutOfTime
@@ -63,9 +64,7 @@ def probe(call: Callable[[], object]) -> None:
         with _NothingLarge():
             call()
     except Exception as error:
-        root: BaseException = error
-        while root.__cause__:
-            root = root.__cause__
+        root = root_of(error)
         if isinstance(root, OutOfBounds) and abs(root.index + 2**31) < 2**28:
             raise
         raise OutOfTime(str(root).partition("\n")[0]) from None

@@ -1,4 +1,4 @@
-"""Makes the interpreter accept what Triton's compiler accepts: runtime loops, float arguments, libdevice.
+"""Makes the interpreter accept what Triton's compiler accepts: runtime loops, typed arguments, grids, libdevice.
 
 Gluon it cannot run, and says so.
 """
@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
+from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter
-from triton.runtime.jit import JITFunction
+from triton.runtime.jit import JITFunction, _normalize_ty
 
 from kernelmill.devices.patching import Hook, around
 
@@ -43,10 +44,13 @@ _LIBDEVICE: dict[str, Hook] = {name: getattr(np, name) for name in _SAME_IN_NUMP
         for name in ("cos", "exp", "log", "log2", "log10", "pow", "sin", "tan", "tanh")
     },
 }
+_ANNOTATIONS = {"i64": tl.int64, "u32": tl.uint32, "u64": tl.uint64, "fp32": tl.float32, "fp64": tl.float64}
 
 
 def install() -> None:
     _patch_language_once_per_launch()
+    _read_launches_as_compiled()
+    _let_assertions_rule_out_configs()
     _make_scalars_tensors()
     _reduce_by_halves()
     _refuse_gluon()
@@ -54,6 +58,13 @@ def install() -> None:
         for name, member in list(vars(module).items()):
             if callable(member) and not name.startswith("_"):
                 setattr(module, name, _library_function(name))
+
+
+def root_of(error: BaseException) -> BaseException:
+    """The interpreter wraps an error once for each function that it passes through."""
+    while error.__cause__:
+        error = error.__cause__
+    return error
 
 
 def _patch_language_once_per_launch() -> None:
@@ -71,6 +82,43 @@ def _patch_language_once_per_launch() -> None:
             return None
         patched.add(id(function.__globals__))
         return original(function)
+
+
+def _read_launches_as_compiled() -> None:
+    """A grid may be a list, its function gets the launcher's own values, and `n: tl.int64` makes n that wide."""
+
+    @around(interpreter.GridExecutor, "__call__")
+    def _launch(original: Hook, launch: Any, /, *args: Any, **kwargs: Any) -> Any:
+        named = {name: value for name, value in kwargs.items() if name in launch.arg_names}
+        given = inspect.getcallargs(launch.fn, *args, **named)
+        launch.grid = tuple(launch.grid(given) if callable(launch.grid) else launch.grid)
+        for name, annotation in inspect.get_annotations(launch.fn).items():
+            if (dtype := _ANNOTATIONS.get(_normalize_ty(annotation))) and isinstance(given.get(name), int | float):
+                given[name] = _scalar(given[name], dtype)
+        positional = [given.pop(name) for name in launch.arg_names[: len(args)]]
+        return original(launch, *positional, **given)
+
+
+def _let_assertions_rule_out_configs() -> None:
+    """triton.autotune skips a config that fails a tl.static_assert, but knows only the compiler's error for that."""
+
+    def static_assert(cond: Any, msg: str = "") -> None:
+        if not cond:
+            raise CompileTimeAssertionFailure("", None, msg)
+
+    @around(interpreter, "_patch_lang_core")
+    def _patch(original: Hook, language: Any, scope: Any) -> None:
+        original(language, scope)
+        scope.set_attr(language, "static_assert", static_assert)
+
+    @around(interpreter.GridExecutor, "__call__")
+    def _launch(original: Hook, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except interpreter.InterpreterError as error:
+            if isinstance(root := root_of(error), CompileTimeAssertionFailure):
+                raise root from None
+            raise
 
 
 def _make_scalars_tensors() -> None:

@@ -84,6 +84,7 @@ def install(capability: int = CAPABILITY) -> None:
         "get_device_name": _PROPERTIES.name,
         "get_device_properties": _PROPERTIES,
         "is_available": True,
+        "set_device": None,
         "synchronize": None,
         "device": contextlib.nullcontext(),
     }

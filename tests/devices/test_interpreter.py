@@ -1,0 +1,86 @@
+"""A kernel that is right on a GPU passes under the interpreter, or is said to need a GPU."""
+
+import pytest
+
+from judge.kernels import LAUNCH, add, before_launch
+from kernelmill.errors import KernelFault
+from kernelmill.judge.rig import Subject
+from kernelmill.judge.trial import Examiner, Question
+from kernelmill.spec.case import Case
+from library.rigs import rig_of
+from support import line_of
+
+CASE = Case(axes={"N": 1500}, dtype="float32")
+GRID = "(triton.cdiv(n, 1024),)"
+
+
+def before_store(code, *replacements, top=""):
+    return add("    tl.store", f"    {code}\n    tl.store", *replacements, top=top)
+
+
+def asserting(condition):
+    tuner = '@triton.autotune([triton.Config({"BLOCK": b}) for b in (1024, 2048)], ["n"])\n@triton.jit'
+    return before_store(f'tl.static_assert({condition}, "too wide")', "@triton.jit", tuner, ", BLOCK=1024", "")
+
+
+RIGHT = {
+    "int64 argument": before_store("x *= n * 2**30 // 2**30 == n", "n, BLOCK:", "n: tl.int64, BLOCK:"),
+    "float64 argument": before_store(
+        "x *= (s - 1.0) * 2.0**40", "n, BLOCK:", "n, s: tl.float64, BLOCK:", "n, BLOCK=", "n, s=1 + 2**-40, BLOCK="
+    ),
+    "grid as a list": add(GRID, "[triton.cdiv(n, 1024)]"),
+    "grid from a tensor": add(GRID, 'lambda meta: (triton.cdiv(meta["x_ptr"].numel(), meta["BLOCK"]),)'),
+    "config that an assertion rules out": asserting("BLOCK <= 1024"),
+    "sets the device": before_launch("torch.cuda.set_device(x.device)"),
+}
+BEYOND = {
+    "builtin imported by name": before_store("x += 0 * exp(0 * x)", top="from triton.language import exp"),
+    "builtin of CUDA": before_store("tl.extra.cuda.gdc_wait()"),
+    "asks for its registers": before_launch("kernel.warmup(x, y, out, n, BLOCK=1024, grid=(1,))._init_handles()"),
+    "marks a range": before_launch('torch.cuda.nvtx.range_push("add")'),
+}
+
+
+@pytest.fixture(scope="module")
+def rig():
+    return rig_of("vector_add")
+
+
+def judge(rig, source):
+    with rig.kernel(Subject("v1.py", source.encode())) as candidate:
+        Examiner(rig, candidate).judge(Question(rig, CASE), stressed=True)
+
+
+def fault_of(rig, source):
+    with pytest.raises(KernelFault) as raised:
+        judge(rig, source)
+    return raised.value
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_what_is_bridged_passes(rig, name):
+    judge(rig, RIGHT[name])
+
+
+def test_an_int64_argument_widens_the_offsets_of_a_huge_case(rig):
+    source = add("* BLOCK", "* step", "n, BLOCK:", "n, step: tl.int64, BLOCK:", "n, BLOCK=", "n, 1024, BLOCK=")
+    huge = Case(axes={"N": 2**31 + 2**12}, dtype="bfloat16")
+    with rig.kernel(Subject("v1.py", source.encode()), "far_end") as candidate:
+        rig.try_far_end(candidate, huge)
+
+
+def test_an_assertion_that_rules_out_every_config_is_a_crash(rig):
+    source = asserting("BLOCK < 1024")
+    fault = fault_of(rig, source)
+    assert fault.verdict == "crashed" and fault.reason.endswith(f"too wide (v1.py:{line_of(source, 'too wide')})")
+
+
+@pytest.mark.parametrize("name", BEYOND)
+def test_what_is_not_bridged_needs_a_gpu(rig, name):
+    fault = fault_of(rig, BEYOND[name])
+    assert fault.verdict == "unsupported" and fault.reason.startswith("needs a GPU"), fault.reason
+
+
+@pytest.mark.parametrize("code", ["tl.arange(0, 4)", "None.shape"])
+def test_a_like_error_of_the_launcher_itself_is_a_crash(rig, code):
+    assert fault_of(rig, add(LAUNCH, f"    {code}\n")).verdict == "crashed"
