@@ -75,6 +75,24 @@ def test_an_assertion_that_rules_out_every_config_is_a_crash(rig):
     assert fault.verdict == "crashed" and fault.reason.endswith(f"too wide (v1.py:{line_of(source, 'too wide')})")
 
 
+@pytest.mark.parametrize("mode", ["launch", "far_end", "compile", "time"])
+def test_an_argument_may_have_any_name(rig, mode):
+    names = ["kernel", "function", "launch", "original", "tuner"]
+    source = add(
+        "@triton.jit",
+        "@triton.autotune([triton.Config({})], [])\n@triton.jit",
+        "n, BLOCK:",
+        f"n, {', '.join(names)}, BLOCK:",
+        "n, BLOCK=",
+        f"n, {'=3, '.join(names)}=3, BLOCK=",
+    )
+    with rig.kernel(Subject("v1.py", source.encode()), mode) as candidate:
+        if mode == "compile":
+            assert rig.compile(candidate, CASE)
+        else:
+            rig.launch(candidate, CASE)
+
+
 @pytest.mark.parametrize("name", BEYOND)
 def test_what_is_not_bridged_needs_a_gpu(rig, name):
     fault = fault_of(rig, BEYOND[name])

@@ -206,7 +206,7 @@ class _Host:
         torch.backends.cudnn.allow_tf32 = load.tf32
 
         @around(self.device.kernel_class, "run")
-        def _count(original: Hook, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        def _count(original: Hook, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
             if not kwargs.get("warmup"):
                 self._launched[kernel.__name__] += 1
             return original(kernel, *args, **kwargs)

@@ -8,7 +8,10 @@ Hook = Callable[..., Any]
 
 
 def around(owner: Any, *names: str) -> Callable[[Hook], Hook]:
-    """Decorates `hook(original, *args)`, which is then called in place of each named attribute of `owner`."""
+    """Decorates `hook(original, *args)`, which is then called in place of each named attribute of `owner`.
+
+    A hook that passes a launch's arguments on takes its own by position only, since a kernel's may have any name.
+    """
 
     def install(hook: Hook) -> Hook:
         for name in names:

@@ -35,7 +35,7 @@ def install() -> None:
     scores: Iterator[float] = iter(())
 
     @around(Autotuner, "run")
-    def _run(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    def _run(original: Hook, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(tuner.cache, _Winners):
             tuner.cache = _Winners()
         winners, tuner.configs_timings = tuner.cache, {}
@@ -69,7 +69,7 @@ def by_the_clock() -> Callable[[], None]:
     tuners: dict[int, Any] = {}
 
     @around(Autotuner, "run")
-    def _run(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    def _run(original: Hook, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         tuners[id(tuner)], tuner.cache_results = tuner, False
         return original(tuner, *args, **kwargs)
 

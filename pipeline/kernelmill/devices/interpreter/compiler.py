@@ -37,7 +37,7 @@ class Compiler:
             stand_in.become(**dict(chip))
 
         @around(JITFunction, "run")
-        def _compile_only(original: Hook, function: Any, *args: Any, **kwargs: Any) -> Any:
+        def _compile_only(original: Hook, function: Any, /, *args: Any, **kwargs: Any) -> Any:
             kernel = original(function, *args, **{**kwargs, "warmup": True})
             if kernel.metadata.shared > (room := chip.shared_bytes if chip else stand_in.SHARED_BYTES):
                 raise OutOfResources(kernel.metadata.shared, room, "shared memory")

@@ -38,7 +38,7 @@ def install() -> None:
     chosen: list[tuple[int, ...]] = []
 
     @around(interpreter.GridExecutor, "__call__")
-    def _launch(original: Hook, launch: Any, *args: Any, **kwargs: Any) -> Any:
+    def _launch(original: Hook, launch: Any, /, *args: Any, **kwargs: Any) -> Any:
         def thinned(arguments: Any, grid: Any = launch.grid) -> tuple[int]:
             whole[:] = [*map(int, grid(arguments) if callable(grid) else grid), 1, 1][:3]
             few = math.prod(whole) <= _PERSISTENT_PROGRAMS

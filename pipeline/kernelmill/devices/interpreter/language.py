@@ -72,7 +72,7 @@ def _patch_language_once_per_launch() -> None:
     patched: set[int] = set()
 
     @around(interpreter.GridExecutor, "__call__")
-    def _launch(original: Hook, *args: Any, **kwargs: Any) -> Any:
+    def _launch(original: Hook, /, *args: Any, **kwargs: Any) -> Any:
         patched.clear()
         return original(*args, **kwargs)
 
@@ -179,7 +179,7 @@ def _refuse_gluon() -> None:
     """gluon.jit ignores TRITON_INTERPRET, so its launch would go to the compiler, with half the language replaced."""
 
     @around(JITFunction, "run")
-    def _launch(original: Hook, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    def _launch(original: Hook, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kernel.is_gluon():
             name = kernel.__name__
             raise NotImplementedError(f"`{name}` is a Gluon kernel, and Gluon is not supported in interpreter mode")
