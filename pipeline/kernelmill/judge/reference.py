@@ -10,10 +10,11 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from kernelmill.candidate.messages import Container, unpack
+from kernelmill.candidate.messages import Argument, Container, unpack
 from kernelmill.errors import KernelFault, KernelmillError, MachineFault, SpecError
 from kernelmill.judge import values
 from kernelmill.records.op import SpecRecord
@@ -122,6 +123,8 @@ class Reference:
                 _, tensors = self._run(
                     "the reference in float64 (if it cannot be, define `oracle`)", self._function, wide
                 )
+        if any(tensor.is_complex() for tensor in tensors):
+            raise SpecError(f"{self._place([])}: a complex result has no tolerance: return torch.view_as_real of it")
         return [tensor.double() if is_float(tensor) else tensor for tensor in tensors]
 
     def rounded_terms(self, inputs: Inputs) -> list[torch.Tensor] | None:
@@ -191,9 +194,12 @@ class Reference:
         for name, value in made.items():
             if name not in self.spec.inputs:
                 raise SpecError(f'{self._file}: make_inputs returns "{name}", which is not an input')
-            if isinstance(value, torch.Tensor) != (name in self.spec.tensors):
-                kind = "a tensor" if name in self.spec.tensors else "a plain value"
-                raise SpecError(f'{self._file}: make_inputs must give {kind} for "{name}"')
+            if name in self.spec.tensors and not isinstance(value, torch.Tensor):
+                raise SpecError(f'{self._file}: make_inputs must give a tensor for "{name}"')
+            if name not in self.spec.tensors and not _is_plain(value):
+                raise SpecError(
+                    f'{self._file}: make_inputs must give a plain value for "{name}": a number, text or a list of them'
+                )
         return {name: value.to(self._device) if name in self.spec.tensors else value for name, value in made.items()}
 
     def _formula(self, formula: str, case: Case) -> int:
@@ -242,3 +248,12 @@ def in_precision(inputs: Inputs, dtype: torch.dtype) -> Inputs:
 
 def is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a message to the candidate can carry it."""
+    try:
+        Argument(name="", value=value)
+    except ValidationError:
+        return False
+    return True
