@@ -1,6 +1,5 @@
 """Times a version on each workload that it was judged on, or counts its traffic, and notes its kernels' facts."""
 
-import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -75,9 +74,12 @@ def _count_traffic(rig: Rig, subject: Subject, cases: dict[int, Case], compiled:
         for index, case in cases.items():
             small = scaled_down(rig.spec, case, rig.device.budget)
             assert small
-            with contextlib.suppress(OutOfTime):
+            try:
                 rig.launch(candidate, small)  # a first call also tunes, and fills scratch buffers
                 trial = Examiner(rig, candidate).judge(Question(rig, small))
+            except OutOfTime:
+                candidate.reload()  # a launch that is cut short may leave the kernel's scratch buffers half changed
+            else:
                 traffic[index] = Traffic(
                     case=small,
                     moved_bytes=trial.moved_bytes,

@@ -1,5 +1,6 @@
 """What the stages that call a kernel have in common: skipping after a failure, and turning a fault into a record."""
 
+import functools
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -35,16 +36,21 @@ def subject_of(version: str, beside: Path) -> Subject:
 
 def decide(job: Job, previous: VersionRecord, kind: type[Made], work: Callable[[Rig, Facts], None]) -> Made:
     """`work` raises KernelFault or returns. What it has put in the facts by then goes into the record."""
-    facts: Facts = {"op": previous.op, "version": previous.version}
+    record = functools.partial(kind, op=previous.op, version=previous.version)
     if not previous.passed:
         reason = previous.reason if previous.outcome == "skipped" else f"{previous.outcome} at {previous.stage}"
-        return kind(outcome="skipped", reason=reason, **facts)
-    rig = rig_for(job)
+        return record(outcome="skipped", reason=reason)
+    rig, facts = rig_for(job), Facts()
+
+    def attempt() -> None:
+        facts.clear()
+        work(rig, facts)
+
     try:
-        beyond_doubt(rig, lambda: work(rig, facts))
+        beyond_doubt(rig, attempt)
     except KernelFault as fault:
-        return kind(outcome=fault.verdict, reason=fault.reason, detail=fault.detail, **facts)
-    return kind(outcome="passed", **facts)
+        return record(outcome=fault.verdict, reason=fault.reason, detail=fault.detail, **facts)
+    return record(outcome="passed", **facts)
 
 
 def beyond_doubt(rig: Rig, work: Callable[[], Value]) -> Value:
