@@ -27,6 +27,7 @@ _PATIENCE = 10  # how many times the time limit one compilation may take
 _GAUGE_S = 0.1
 # How Linux frees memory that a neighbour wanted, and how a scheduler or a user ends a job.
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_SIGNALS = {known.value: known.name for known in signal.Signals}
 
 
 class Candidate:
@@ -191,7 +192,11 @@ class Candidate:
         self._collect()
         if status is None:
             return MachineFault("the fork server went away")
-        ending = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        ending = (
+            f"was killed by {_SIGNALS.get(-status, f'signal {-status}')}"
+            if status < 0
+            else f"exited with status {status}"
+        )
         printed = re.split(r"^(?:Current thread|Thread 0x|Stack )", self._text(), flags=re.MULTILINE)[0].strip()
         doubtful = -status in _FROM_OUTSIDE
         return KernelFault("crashed", f"its process {ending}{self._place}", printed[-2000:], doubtful=doubtful)
