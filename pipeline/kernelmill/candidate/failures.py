@@ -2,6 +2,8 @@
 
 import errno
 import re
+import signal
+import subprocess
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +13,9 @@ from triton.compiler.errors import CompilationError
 from kernelmill.candidate.messages import Failure
 from kernelmill.devices.base import Device
 from kernelmill.errors import KernelFault, MachineFault, OutOfTime
+
+# How Linux frees memory that a neighbour wanted, and how a scheduler or a user ends a job.
+FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 _MACHINE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS)
 _LONGEST_REASON, _LONGEST_DETAIL = 400, 4000
@@ -37,7 +42,15 @@ def failure_from(error: BaseException, file: Path, device: Device) -> Failure:
         return Failure(verdict=known.verdict, reason=known.reason + where, detail=trail, symptom=known.symptom)
     told = next((link for link in chain if isinstance(link, CompilationError) and link.src), root)
     detail = trail + "".join(traceback.format_exception_only(told))
-    return Failure(verdict="crashed", reason=_headline(root) + where, detail=detail[-_LONGEST_DETAIL:])
+    doubtful = _was_killed(root) or _was_killed(root.__context__)
+    return Failure(
+        verdict="crashed", reason=_headline(root) + where, detail=detail[-_LONGEST_DETAIL:], doubtful=doubtful
+    )
+
+
+def _was_killed(error: BaseException | None) -> bool:
+    """Whether it tells of a program, such as ptxas, that was ended from outside."""
+    return isinstance(error, subprocess.CalledProcessError) and -error.returncode in FROM_OUTSIDE
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -10,6 +10,7 @@ from typing import Self
 
 from pydantic import ValidationError
 
+from kernelmill.candidate.failures import FROM_OUTSIDE
 from kernelmill.candidate.messages import Load, Order, Reply, Series
 from kernelmill.candidate.program import SHOW_STACK
 from kernelmill.candidate.sanitizer import finding_in
@@ -25,8 +26,6 @@ _LONGEST_REPLY = 2**24
 _START_S = 300
 _PATIENCE = 10  # how many times the time limit one compilation may take
 _GAUGE_S = 0.1
-# How Linux frees memory that a neighbour wanted, and how a scheduler or a user ends a job.
-_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _SIGNALS = {known.value: known.name for known in signal.Signals}
 
 
@@ -111,7 +110,9 @@ class Candidate:
                 raise MachineFault(failure.reason)
             if failure.verdict == "out of time":
                 raise OutOfTime(failure.reason)
-            fault = KernelFault(failure.verdict, failure.reason, failure.detail, symptom=failure.symptom)
+            fault = KernelFault(
+                failure.verdict, failure.reason, failure.detail, symptom=failure.symptom, doubtful=failure.doubtful
+            )
             raise self._sanitizer_finding() or fault
         return reply
 
@@ -198,7 +199,7 @@ class Candidate:
             else f"exited with status {status}"
         )
         printed = re.split(r"^(?:Current thread|Thread 0x|Stack )", self._text(), flags=re.MULTILINE)[0].strip()
-        doubtful = -status in _FROM_OUTSIDE
+        doubtful = -status in FROM_OUTSIDE
         return KernelFault("crashed", f"its process {ending}{self._place}", printed[-2000:], doubtful=doubtful)
 
     def _text(self) -> str:

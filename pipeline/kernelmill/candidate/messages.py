@@ -113,6 +113,7 @@ class Failure(Model):
     reason: str
     detail: str = ""
     symptom: Symptom = "other"
+    doubtful: bool = False
 
 
 class Returned(Model):
