@@ -18,7 +18,6 @@ from kernelmill.judge.sizes import (
     fits,
     is_row_wise,
     ladder,
-    largest,
     outer_axes,
     pixel_axes,
     related_axes,
@@ -104,7 +103,7 @@ def schedule(spec: Spec, budget: Budget, seed: int) -> Schedule:
 
     for axis, limits in spec.limits.items():
         if limits.max is not None:
-            lead, variation = {axis: largest(spec, axis)}, next(variations)
+            lead, variation = {axis: spec.largest(axis)}, next(variations)
             case = _around(spec, variation, lead, awkward, ordinary, rng)
             drawn.append(case)
             extremes = [None if case else _plainest(spec, lead, variation), _past_int32(spec, lead, variation)]

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from kernelmill.judge.layouts import layouts_of
-from kernelmill.judge.sizes import largest
 from kernelmill.judge.values import ranges_of
 from kernelmill.records.version import KeptCase
 from kernelmill.spec.case import Case
@@ -32,5 +31,5 @@ def _still_allowed(case: Case, spec: Spec) -> bool:
         and all(name in spec.tensors and at in ranges_of(spec.tensors[name]) for name, at in case.ranges.items())
         and all(name in spec.tensors and at in layouts_of(spec, name) for name, at in case.layouts.items())
         and not spec.objection(case)
-        and all(size <= largest(spec, axis) for axis, size in case.axes.items())
+        and all(size <= spec.largest(axis) for axis, size in case.axes.items())
     )

@@ -10,7 +10,7 @@ from kernelmill.errors import KernelFault, OutOfTime
 from kernelmill.judge.cases import SMALL
 from kernelmill.judge.layouts import DENSE
 from kernelmill.judge.rig import Rig, Subject
-from kernelmill.judge.sizes import cost, fits, ladder, largest, resized, scaled_down
+from kernelmill.judge.sizes import cost, fits, ladder, resized, scaled_down
 from kernelmill.judge.tolerance import CLEAR_PASS
 from kernelmill.judge.trial import Examiner, Question
 from kernelmill.judge.values import UNIT
@@ -87,7 +87,7 @@ class _Search:
         power = 1 << max(size - 1, 0).bit_length()
         for rounder in sorted({power, max(power, _WHOLE_BLOCKS)} - {size}):
             case = resized(self.finding.case, {axis: rounder})
-            if rounder <= largest(self._rig.spec, axis) and self._passes(case, adopt=False):
+            if rounder <= self._rig.spec.largest(axis) and self._passes(case, adopt=False):
                 self.finding.cures["round", axis] = rounder
                 return
 

@@ -19,13 +19,9 @@ _FEW_ROWS = (2, 6, 12, 18, 30)  # small, and mostly whole steps of a stride of 2
 _TILE_ROWS = 16  # a product's programs take at least this many rows each
 
 
-def largest(spec: Spec, axis: str) -> int:
-    return spec.largest(axis)
-
-
 def ladder(spec: Spec, axis: str) -> list[int]:
     """The sizes worth trying, in ascending order."""
-    return _allowed(spec, axis, (spec.limits[axis].min, *_AWKWARD, largest(spec, axis)))
+    return _allowed(spec, axis, (spec.limits[axis].min, *_AWKWARD, spec.largest(axis)))
 
 
 def aligned_ladder(spec: Spec, axis: str) -> list[int]:
@@ -37,7 +33,7 @@ def short_ladder(spec: Spec, axis: str) -> list[int]:
 
 
 def _allowed(spec: Spec, axis: str, wishes: tuple[int, ...]) -> list[int]:
-    limits, top = spec.limits[axis], largest(spec, axis)
+    limits, top = spec.limits[axis], spec.largest(axis)
     sizes = limits.choice or [math.ceil(size / limits.multiple_of) * limits.multiple_of for size in wishes]
     return sorted({size for size in sizes if size <= top and not limits.objection(size)})
 

@@ -5,12 +5,11 @@ import os
 import traceback
 from multiprocessing.connection import Connection
 
-from kernelmill.errors import KernelmillError
 from kernelmill.stages.baselines import time_baselines
 from kernelmill.stages.benchmark import benchmark_version
 from kernelmill.stages.compare import compare_with_history
 from kernelmill.stages.environment import probe_environment
-from kernelmill.stages.job import Job, Stage, perform
+from kernelmill.stages.job import Job, Stage, message_of, perform
 from kernelmill.stages.run import run_version
 from kernelmill.stages.select import select_best
 from kernelmill.stages.spec import snapshot_spec
@@ -41,5 +40,5 @@ def serve(channel: Connection) -> None:
         answer = {"done": perform(job, STAGES[job.stage])}
     except Exception as error:
         traceback.print_exc()
-        answer = {"failed": str(error) if isinstance(error, KernelmillError) else f"{type(error).__name__}: {error}"}
+        answer = {"failed": message_of(error)}
     channel.send_bytes(json.dumps(answer).encode())

@@ -67,7 +67,7 @@ def perform(job: Job, stage: Stage) -> str:
         record, result = stage(job)
         record.write(job.output)
     except Exception as error:
-        message = str(error) if isinstance(error, KernelmillError) else f"{type(error).__name__}: {error}"
+        message = message_of(error)
         with contextlib.suppress(OSError):  # a full disk may be the fault
             write_atomically(fault_of(job.output), message)
             _journal(job, before, f"failed: {message}", time.monotonic() - started)
@@ -78,6 +78,10 @@ def perform(job: Job, stage: Stage) -> str:
     if isinstance(record, VersionRecord) and (topic := topic_for(record.outcome, result)):
         result += f"\n  Read: kernelmill explain {topic}"
     return f"{' '.join(filter(None, (job.op, job.version, job.stage)))} ({seconds:.1f} s): {result}"
+
+
+def message_of(error: Exception) -> str:
+    return str(error) if isinstance(error, KernelmillError) else f"{type(error).__name__}: {error}"
 
 
 def _state(job: Job) -> State | None:

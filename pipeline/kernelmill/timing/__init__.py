@@ -1,1 +1,1 @@
-"""The timer, the device's ceilings, and ranking by what was measured."""
+"""The statistics of samples, the device's ceilings, and ranking by what was measured."""
