@@ -32,6 +32,8 @@ RIGHT = {
     "grid from a tensor": add(GRID, 'lambda meta: (triton.cdiv(meta["x_ptr"].numel(), meta["BLOCK"]),)'),
     "config that an assertion rules out": asserting("BLOCK <= 1024"),
     "sets the device": before_launch("torch.cuda.set_device(x.device)"),
+    "insists on CUDA": before_launch('assert all(t.device.type == "cuda" for t in [x, y] * 99)'),
+    "allocates by the device's type": before_launch("assert torch.empty(1, device=x.device.type).device == x.device"),
 }
 BEYOND = {
     "builtin imported by name": before_store("x += 0 * exp(0 * x)", top="from triton.language import exp"),

@@ -1,9 +1,12 @@
 """Answers for an H100 when a launcher asks about its GPU, and gives it CPU tensors when it asks for CUDA ones."""
 
 import contextlib
+import dis
 import functools
+import inspect
+import itertools
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -66,9 +69,25 @@ class _CpuForCuda(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == torch.Tensor.is_cuda.__get__:  # type: ignore[attr-defined]
             return True
+        if func == torch.Tensor.device.__get__ and _launcher_wants_the_type():
+            return SimpleNamespace(type="cuda")
         if func is torch.Tensor.cuda:
             return args[0]
         return func(*map(_on_cpu, args), **{name: _on_cpu(value) for name, value in (kwargs or {}).items()})
+
+
+def _launcher_wants_the_type() -> bool:
+    """Whether a kernel file is reading `x.device.type`. All others, and other uses of `x.device`, need the truth."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name in ("_launcher_wants_the_type", "__torch_function__"):
+        frame = frame.f_back
+    return bool(frame and "solve" in frame.f_globals and frame.f_lasti in _reads_before_type(frame.f_code))
+
+
+@functools.cache
+def _reads_before_type(code: CodeType) -> set[int]:
+    steps = itertools.pairwise(step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    return {read.offset for read, then in steps if (then.opname, then.argval) == ("LOAD_ATTR", "type")}
 
 
 def _on_cpu(value: Any) -> Any:
