@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import math
 import re
 from collections.abc import Iterator
 
@@ -61,6 +62,8 @@ def _from_cures(subject: Subject, finding: Finding) -> Iterator[str]:
             yield f"It passes in {cure}" + (": check the dtype that it computes and sums in." if in_values else ".")
         elif part == "round" and in_values and "never written" in finding.fault.reason:
             yield f"It passes when {name} is {cure}: check that the grid and the loops reach the last, partial block."
+        elif part == "round" and in_values and case.axes[name] == 1 and _only_last_digits(finding.fault.reason):
+            yield f"Only the last digits differ, and it passes when {name} is {cure}: look for cancellation."
         elif part == "round":
             advice = (
                 f"what masked lanes hold when they are reduced{_lines(subject, _REDUCTIONS)}"
@@ -71,6 +74,11 @@ def _from_cures(subject: Subject, finding: Finding) -> Iterator[str]:
             yield f"It passes when {name} is {size} ({cure}): check {advice}."
         elif cure > 2 and ("round", name) not in finding.cures:
             yield f"It passes at {name} = {cure} and fails at {case.axes[name]}."
+
+
+def _only_last_digits(reason: str) -> bool:
+    apart = re.search(r": (-?\d[\d.e+-]*) for (-?\d[\d.e+-]*)$", reason)
+    return bool(apart and math.isclose(float(apart[1]), float(apart[2]), rel_tol=0.01))
 
 
 def _lines(subject: Subject, functions: set[str], about: str = "") -> str:

@@ -64,14 +64,20 @@ class _Search:
             self._passes(finding.case.model_copy(update={"batch": []}))
         for axis in spec.limits:
             self._bisect(axis)
+        for part, name in [key for key in finding.cures if key[0] in ("layouts", "ranges", "scalars")]:
+            self._try_plainer(part, name, finding.cures[part, name])  # it may have cured the larger case by luck
         for axis in spec.limits:
             self._round_up(axis)
 
     def _try_plainer(self, part: str, name: str, plain: Any) -> None:
         case = self.finding.case
         present = getattr(case, part)
-        if present.get(name, plain) != plain and self._passes(case.model_copy(update={part: present | {name: plain}})):
+        if present.get(name, plain) == plain:
+            return
+        if passes := self._passes(case.model_copy(update={part: present | {name: plain}})):
             self.finding.cures[part, name] = plain
+        elif passes is False:
+            self.finding.cures.pop((part, name), None)
 
     def _bisect(self, axis: str) -> None:
         sizes = [size for size in ladder(self._rig.spec, axis) if 0 < size < self.finding.case.axes[axis]]

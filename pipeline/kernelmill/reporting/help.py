@@ -21,7 +21,7 @@ TOPICS = (
     ("shape-and-dtype", r"but the reference returns"),
     ("own-result", r"changes its input|earlier call|memory of its input"),
     ("unwritten", r"never written"),
-    ("masked-lanes", r"is a power of two|padding"),
+    ("masked-lanes", r"is a power of two|is whole blocks|padding"),
     ("precision", r"too (?:large|small) throughout|mean error|check the dtype|overflow|cancellation|-inf minus"),
     ("wrong-values", r"^wrong"),
 )
