@@ -26,7 +26,8 @@ def test_check_judges_one_file_alone_and_a_run_reuses_its_records(workspace, ker
     (workspace.root / "draft.py").write_text(ignores_strides)
     status, check = kernelmill("check", "draft.py", "--op", "add", *SETTINGS)
     assert (status, check["file"], check["verdict"], check["help"]) == (3, "specs/add/v2.py", "wrong", "strides")
-    assert "kernelmill explain strides" in workspace.report("triton_add_log.md")
+    log = workspace.report("triton_add_log.md")
+    assert "kernelmill explain strides" in log and "(seed " in log
     assert "kernelmill run" in kernelmill("status", *SETTINGS)[1]["ops"]["add"]["next"]
 
     workspace.new_work()

@@ -1,10 +1,13 @@
 """Tuning, on a stand-in card whose clock counts bytes."""
 
+import contextlib
 import csv
 import json
 
 import pytest
 
+from kernelmill.authoring.checking import check_of
+from kernelmill.authoring.workbench import Workbench
 from kernelmill.records.tuning import METHOD, SavedTuning
 from support import ADD, ADD_SPEC, INTERPRETER, StandIns, Workspace, edited
 
@@ -119,3 +122,6 @@ def test_without_a_clock_bad_configs_are_listed_and_other_uses_of_the_name_are_l
         "v1": "2 configs, 1 skipped; none can win without a GPU",
         "v2": "not tuned: CONFIGS is not a list of dicts",
     }
+    with contextlib.chdir(workspace.root):
+        check = check_of(Workbench([f"device={INTERPRETER}", "container=off"]).story("add"), "v1")
+    assert "Tuning: 2 configs, 1 skipped" in check.in_words(str)

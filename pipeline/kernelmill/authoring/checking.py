@@ -10,7 +10,7 @@ from kernelmill.errors import KernelmillError
 from kernelmill.model import Model
 from kernelmill.records.op import Basis, State
 from kernelmill.records.summary import Finding, OpSummary, VersionSummary
-from kernelmill.records.version import ValidateRecord
+from kernelmill.records.version import TuneRecord, ValidateRecord
 from kernelmill.reporting import wording
 from kernelmill.reporting.gather import OpStory
 from kernelmill.reporting.summarise import summarise
@@ -47,6 +47,7 @@ class Check(VersionSummary):
     file: Path
     detail: str = ""
     cases: int | None = None
+    tuning: str | None = None  # what came of its CONFIGS
     rank: int | None = None
     ranked: int = 0  # how many versions have passed
     tied: list[str] = []
@@ -64,6 +65,7 @@ class Check(VersionSummary):
         head = f"passed {self.cases} cases. Rank {self.rank} of {self.ranked} by {by}{wording.ties(self.tied)}."
         twin = [f"Only comments, layout or names set it apart from {self.same_as}, so they count as one version."]
         lines = [*(figures.in_words for figures in self.workloads), *twin * bool(self.same_as)]
+        lines += [f"Tuning: {self.tuning}. The op's log has each config."] if self.tuning else []
         names = [figures.workload for figures in self.workloads]
         for number, finding in enumerate(self.findings, 1):
             more = f" More: {pointer(finding.topic)}" if finding.topic != self.help else ""
@@ -84,7 +86,7 @@ def check_of(story: OpStory, name: str) -> Check:
     op, version = summarise(story), story.versions.get(name)
     if not version or version.summary.verdict is None:
         raise KernelmillError(op.error or f"specs/{story.plan.name} changed during the run: try again")
-    validated = version.records.get("validate")
+    validated, tuned = version.records.get("validate"), version.records.get("tune")
     weights = [workload.weight for workload in story.plan.spec.workloads]
     ranking = rank({other: found.costs for other, found in story.versions.items() if found.benchmark}, weights)
     tied = []
@@ -101,6 +103,7 @@ def check_of(story: OpStory, name: str) -> Check:
         file=version.plan.source,
         detail="\n".join(record.detail for record in version.records.values() if record.detail),
         cases=validated.coverage.cases if isinstance(validated, ValidateRecord) and validated.coverage else None,
+        tuning=wording.tuning_in_words(tuned) if isinstance(tuned, TuneRecord) and tuned.passed else None,
         rank=1 if tied else ranking.index(name) + 1 if name in ranking else None,
         ranked=len(ranking),
         tied=tied,

@@ -75,7 +75,8 @@ class Operator:
         choice = self._choose(values)
         if not choice.kernel:
             if _mode == "kernels":
-                raise ValueError(f"{self.module.rpartition('.')[2]} has no kernel for this call: {choice.words}")
+                why = choice.words.removeprefix("torch: ")
+                raise ValueError(f"{self.module.rpartition('.')[2]} has no kernel for this call: {why}")
             return _map(self.by_torch(*values), functools.partial(self._as_promised, values))
         rules, first = self.limits.inputs, _tensors(values)[0]
         exact = [(choice.scalars or {}).get(rule.name, value) for rule, value in zip(rules, values, strict=True)]
