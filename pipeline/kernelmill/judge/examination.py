@@ -83,7 +83,7 @@ class Examination:
             self._trials.append(examiner.judge(question, **depth))
         except OutOfTime as error:
             self._too_slow.append(f"{self._rig.describe(question.case)}: {error}")
-            examiner.start_over()  # a launch that is cut short may leave the kernel's scratch buffers half changed
+            examiner.start_over()
             return None
         return self._trials[-1]
 

@@ -133,6 +133,7 @@ class Examiner:
         )
 
     def start_over(self) -> None:
+        """After a launch that was cut short, which may leave the kernel's scratch buffers half changed."""
         self._candidate.reload()
 
     def judge_timed(self, question: Question, number: int) -> None:

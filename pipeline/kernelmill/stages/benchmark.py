@@ -71,14 +71,15 @@ def _describe(rig: Rig, subject: Subject, workloads: list[int], configs: dict[in
 def _count_traffic(rig: Rig, subject: Subject, cases: dict[int, Case], compiled: Compiled) -> dict[int, Traffic]:
     traffic = {}
     with rig.kernel(subject) as candidate:
+        examiner = Examiner(rig, candidate)
         for index, case in cases.items():
             small = scaled_down(rig.spec, case, rig.device.budget)
             assert small
             try:
                 rig.launch(candidate, small)  # a first call also tunes, and fills scratch buffers
-                trial = Examiner(rig, candidate).judge(Question(rig, small))
+                trial = examiner.judge(Question(rig, small))
             except OutOfTime:
-                candidate.reload()  # a launch that is cut short may leave the kernel's scratch buffers half changed
+                examiner.start_over()
             else:
                 traffic[index] = Traffic(
                     case=small,
