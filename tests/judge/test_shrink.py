@@ -1,5 +1,8 @@
 """What the search for a smaller case finds out about a failure, and the hints that follow."""
 
+import threading
+import time
+
 import pytest
 
 from judge.kernels import KERNELS, add
@@ -30,6 +33,24 @@ def test_a_cure_is_given_up_if_the_smaller_case_fails_in_spite_of_it():
     case = Case(axes={"N": 1500}, dtype="float32", layouts={"y": "strided"})
     finding = shrink(rig, subject, case, KernelFault("wrong", "values off", symptom="values"))
     assert finding.case.axes == {"N": 1} and ("layouts", "y") not in finding.cures
+
+
+def test_waiting_for_a_busy_device_does_not_cost_the_hints(monkeypatch):
+    rig, is_taken, real_clock, skipped = rig_of("vector_add"), threading.Event(), time.monotonic, []
+    monkeypatch.setattr(time, "monotonic", lambda: real_clock() + sum(skipped))
+
+    def time_for_an_hour():
+        with rig.device.lock.exclusive():
+            is_taken.set()
+            time.sleep(1)
+            skipped.append(3600)
+
+    threading.Thread(target=time_for_an_hour).start()
+    is_taken.wait()
+    spoil = "solve(x, y):\n    x = x if y.is_contiguous() else torch.zeros_like(x)"
+    subject = Subject("kernel.py", add("solve(x, y):", spoil).encode())
+    case = Case(axes={"N": 1500}, dtype="float32", layouts={"y": "strided"})
+    assert ("layouts", "y") in shrink(rig, subject, case, KernelFault("wrong", "values off", symptom="values")).cures
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
@@ -16,10 +17,15 @@ class DeviceLock(threading.local):
         self._identity = identity
         self._mode: int | None = None
         self._use = -1
+        self._waited_s = 0.0
 
     @property
     def is_held(self) -> bool:
         return self._mode is not None
+
+    def clock(self) -> float:
+        """In seconds. It stands still while this holder waits for the device."""
+        return time.monotonic() - self._waited_s
 
     def shared(self) -> AbstractContextManager[None]:
         return self._hold(fcntl.LOCK_SH)
@@ -34,7 +40,7 @@ class DeviceLock(threading.local):
             yield
             return
         with self._open("memory") as memory:
-            fcntl.flock(memory, fcntl.LOCK_EX)
+            self._wait_for(memory, fcntl.LOCK_EX)
             with self.shared():
                 yield
 
@@ -60,8 +66,8 @@ class DeviceLock(threading.local):
         is_timer = mode == fcntl.LOCK_EX
         with self._open("gate") if is_timer else contextlib.nullcontext(-1) as gate, self._open("use") as self._use:
             if is_timer:
-                fcntl.flock(gate, fcntl.LOCK_SH)
-                fcntl.flock(self._use, mode)
+                self._wait_for(gate, fcntl.LOCK_SH)
+                self._wait_for(self._use, mode)
             else:
                 self._join_sharers()
             self._mode = mode
@@ -77,8 +83,13 @@ class DeviceLock(threading.local):
         and only the first has to see the sharers out.
         """
         with self._open("gate") as gate:
-            fcntl.flock(gate, fcntl.LOCK_EX)
-            fcntl.flock(self._use, fcntl.LOCK_SH)
+            self._wait_for(gate, fcntl.LOCK_EX)
+            self._wait_for(self._use, fcntl.LOCK_SH)
+
+    def _wait_for(self, file: int, mode: int) -> None:
+        asked = time.monotonic()
+        fcntl.flock(file, mode)
+        self._waited_s += time.monotonic() - asked
 
     def _open(self, part: str) -> AbstractContextManager[int]:
         return open_lock_file(f"{self._identity}.{part}")

@@ -1,7 +1,6 @@
 """Makes a failing case as small and as plain as it will go, and notes each change that made the failure vanish."""
 
 import contextlib
-import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +15,7 @@ from kernelmill.judge.trial import Examiner, Question
 from kernelmill.judge.values import UNIT
 from kernelmill.spec.case import Case
 
-_SECONDS = 15
+_SECONDS = 15  # without the waits for a busy device
 _LARGEST_RETRIED = 2**27
 _WHOLE_BLOCKS = 1024
 
@@ -99,7 +98,7 @@ class _Search:
 
     def _passes(self, case: Case, *, adopt: bool = True, clearly: bool = True) -> bool | None:
         """False if it fails as the original did, whose place it then takes. None if that cannot be told."""
-        rig, finding, started = self._rig, self.finding, time.monotonic()
+        rig, finding, started = self._rig, self.finding, self._rig.device.lock.clock()
         if self._seconds_left <= 0 or not fits(rig.spec, case, rig.device.budget):
             return None
         question = Question(rig, case)
@@ -124,4 +123,4 @@ class _Search:
                 finding.case, finding.fault = question.case, fault
             return False
         finally:
-            self._seconds_left -= time.monotonic() - started
+            self._seconds_left -= rig.device.lock.clock() - started
