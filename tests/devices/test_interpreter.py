@@ -32,6 +32,9 @@ RIGHT = {
     "grid from a tensor": add(GRID, 'lambda meta: (triton.cdiv(meta["x_ptr"].numel(), meta["BLOCK"]),)'),
     "config that an assertion rules out": asserting("BLOCK <= 1024"),
     "sets the device": before_launch("torch.cuda.set_device(x.device)"),
+    "guards the device": before_launch("with torch.cuda._DeviceGuard(0):\n        pass"),
+    "counts the devices": add(top="import torch\nassert torch.cuda.device_count() == 1"),
+    "value of a constant": add("tl.arange(0, BLOCK)", "tl.arange(0, BLOCK.value)"),
     "insists on CUDA": before_launch('assert all(t.device.type == "cuda" for t in [x, y] * 99)'),
     "allocates by the device's type": before_launch("assert torch.empty(1, device=x.device.type).device == x.device"),
 }

@@ -52,6 +52,7 @@ def install() -> None:
     _read_launches_as_compiled()
     _let_assertions_rule_out_configs()
     _make_scalars_tensors()
+    _give_constants_a_value()
     _reduce_by_halves()
     _refuse_gluon()
     for module in libdevice, cuda_libdevice:
@@ -147,6 +148,21 @@ def _make_scalars_tensors() -> None:
     # The interpreter lends its own globals to each kernel.
     interpreter._counted = lambda make, *bounds, **options: counters(make(*bounds, **options), *bounds)
     interpreter.ASTTransformer.visit_For = visit_loop
+
+
+def _give_constants_a_value() -> None:
+    """In compiled code a constexpr argument has `.value`. The interpreter passes the bare value."""
+
+    def visit_attribute(transformer: ast.NodeTransformer, read: ast.Attribute) -> ast.AST:
+        transformer.generic_visit(read)
+        if read.attr == "value" and isinstance(read.ctx, ast.Load):
+            return ast.copy_location(ast.Call(ast.Name("_value_of", ast.Load()), [read.value], []), read)
+        return read
+
+    interpreter._value_of = lambda given: (
+        given.value if isinstance(given, tl.tensor) else getattr(given, "value", given)
+    )
+    interpreter.ASTTransformer.visit_Attribute = visit_attribute
 
 
 def _scalar(value: float, dtype: Any) -> Any:

@@ -90,6 +90,12 @@ def _reads_before_type(code: CodeType) -> set[int]:
     return {read.offset for read, then in steps if (then.opname, then.argval) == ("LOAD_ATTR", "type")}
 
 
+def _count_devices() -> int:
+    """None for torch itself, which would go on to use them."""
+    caller = inspect.currentframe().f_back  # type: ignore[union-attr]
+    return int(bool(caller and caller.f_globals.get("__name__", "").partition(".")[0] != "torch"))
+
+
 def _on_cpu(value: Any) -> Any:
     return "cpu" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
 
@@ -106,9 +112,11 @@ def install(capability: int = CAPABILITY) -> None:
         "set_device": None,
         "synchronize": None,
         "device": contextlib.nullcontext(),
+        "_DeviceGuard": contextlib.nullcontext(),
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+    setattr(torch.cuda, "device_count", _count_devices)  # noqa: B010
     for name in "Stream", "stream", "current_stream", "CUDAGraph":
         setattr(torch.cuda, name, functools.partial(_refuse, name))
     _CpuForCuda().__enter__()
