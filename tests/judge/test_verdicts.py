@@ -53,6 +53,10 @@ def test_the_message_leads_to_the_faulty_line(judged, name, faulty_line, lesson)
     assert str(line_of(KERNELS[name].source, faulty_line)) in lines
 
 
+def test_what_the_compiler_refuses_has_not_run(judged):
+    assert entry(judged, "compiler_refuses")["stage"] == "run"
+
+
 ALONE = """
 import os, runpy, sys
 os.dup2(os.open(errors, os.O_WRONLY | os.O_CREAT), 2)

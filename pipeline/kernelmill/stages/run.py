@@ -38,6 +38,9 @@ def run_version(job: Job) -> tuple[RunRecord, str]:
         else:
             _launch(rig, subject, case)
             traced = _trace(rig, subject, case, path)
+            if "untraced" in traced:  # what the compiler refuses would not have run on a GPU
+                with rig.kernel(subject, "compile") as compiler:
+                    rig.compile(compiler, case)
         facts.update(traced)
 
     record = decide(job, written, RunRecord, work)
