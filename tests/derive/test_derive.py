@@ -157,6 +157,12 @@ def test_a_function_of_torch_needs_no_example(name, pattern, inputs):
     assert "dtypes: [float32, float16, bfloat16]" in as_yaml(derived.spec)
 
 
+def test_a_default_dtype_is_refused_and_not_passed_over():
+    example = "torch.set_default_dtype(torch.bfloat16)\nargs = [torch.randn(64)]"
+    with pytest.raises(UsageError, match="give each tensor its `dtype=`"):
+        from_examples(FromExamples(op="op", names=["torch.exp"], examples=[example]))
+
+
 def test_code_that_never_ends_is_stopped(monkeypatch):
     monkeypatch.setattr(client, "SECONDS", 2)
     with pytest.raises(UsageError, match="did not finish in 2 s"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import pkgutil
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -78,6 +79,10 @@ def _find_reference(job: FromExamples) -> tuple[str | None, str | None, Callable
 def _program(example: str) -> Program:
     if not any(defines(example, INPUTS, name) for name in ("args", "kwargs")):
         raise UsageError(f"{INPUTS} sets neither `args` nor `kwargs`; write, say, args = [torch.randn(4096, 1024)]")
+    if re.search(r"^[^#\n]*\bset_default_(dtype\((?!torch\.float(32)?\))|tensor_type)", example, re.MULTILINE):
+        raise UsageError(
+            f"{INPUTS} sets torch's default dtype, which a spec cannot keep: give each tensor its `dtype=`"
+        )
     return Program(example, INPUTS, ["args", "kwargs"], {"args": "[]", "kwargs": "{}"})
 
 
