@@ -46,6 +46,11 @@ def test_a_list_that_is_a_value_is_not_swept_even_when_read_again(load, tmp_path
     assert SpecRecord.read(tmp_path / "spec.json").spec == spec
 
 
+def test_a_workload_gets_the_choice_itself_and_not_its_equal(load):
+    spec = load(with_workloads("M: 1, N: 2, dim: true", "M: 1, N: 2, dim: [1.0, false]"))
+    assert [repr(case.scalars["dim"]) for case in spec.workload_cases] == ["1", "1", "0"]
+
+
 @pytest.mark.parametrize(
     ("entry", "message"),
     [

@@ -134,6 +134,11 @@ class Choice(Argument):
     def allows(self, value: JsonValue) -> bool:
         return value in self.choice
 
+    def as_listed(self, value: JsonValue) -> JsonValue:
+        """Python takes 1, 1.0 and True for equal, but a kernel and torch need not."""
+        equal = [listed for listed in self.choice if listed == value]
+        return min(equal, key=lambda listed: type(listed) is not type(value), default=value)
+
 
 def _ascending(bounds: tuple[int, int]) -> tuple[int, int]:
     if bounds[0] > bounds[1]:

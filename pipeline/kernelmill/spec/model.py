@@ -24,7 +24,17 @@ from kernelmill.model import Model
 from kernelmill.spec import limits
 from kernelmill.spec.case import Case
 from kernelmill.spec.expression import evaluate, is_relation, names_in
-from kernelmill.spec.inputs import BATCH, Arithmetic, Constant, Input, IntRange, Scalar, TensorInput, WrittenDType
+from kernelmill.spec.inputs import (
+    BATCH,
+    Arithmetic,
+    Choice,
+    Constant,
+    Input,
+    IntRange,
+    Scalar,
+    TensorInput,
+    WrittenDType,
+)
 from kernelmill.spec.words import mend_for_key, whole
 
 REFERENCE_FILE = "reference.py"
@@ -204,7 +214,7 @@ class Spec(Model):
         for index, (written, sweep) in enumerate(zip(self.workloads, sweeps, strict=True)):
             for values in itertools.product(*sweep.values()):
                 point = dict(zip(sweep, values, strict=True))
-                workload = written.model_copy(update=point | self._whole_sizes(written.named | point))
+                workload = written.model_copy(update=point | self._as_meant(written.named | point))
                 self._check_names(index, workload)
                 case = self._case_of(workload)
                 if objection := self.objection(case) or (is_limited and limits.too_large(self, case)):
@@ -221,11 +231,16 @@ class Spec(Model):
             if max(axis.max or 0, axis.multiple_of, *axis.choice or ()) > limits.TENSOR_BYTES:
                 raise Inconsistent(("axes", name), f"{name} goes past the limit of {limits.TENSOR_BYTES:,} for a size")
 
-    def _whole_sizes(self, named: dict[str, Any]) -> dict[str, Any]:
+    def _as_meant(self, named: dict[str, Any]) -> dict[str, Any]:
         sizes = {name: whole(value) for name, value in named.items() if name in self.limits}
         ranges = {name: whole(value) for name, value in named.items() if isinstance(self.inputs.get(name), IntRange)}
         batch = {BATCH: list(map(whole, named[BATCH]))} if isinstance(named.get(BATCH), list) else {}
-        return sizes | ranges | batch
+        choices = {
+            name: given.as_listed(value)
+            for name, value in named.items()
+            if isinstance(given := self.inputs.get(name), Choice)
+        }
+        return sizes | ranges | batch | choices
 
     def _sweep_of(self, index: int, workload: Workload) -> dict[str, list[Any]]:
         """The keys that hold several values. A list that is itself a value of its key is not swept."""
