@@ -60,6 +60,15 @@ def test_the_table_joins_other_devices_and_knows_a_changed_file(compiled, tmp_pa
     assert not workspace.new_work()
 
 
+def test_the_error_of_a_failed_job_goes_with_the_setting(compiled, tmp_path):
+    workspace = compiled.copy_to(tmp_path / "copy")
+    (record,) = workspace.root.glob("results/*/add/v1/*/targets.json")
+    record.unlink()
+    record.with_suffix(".fault").write_text("No space left")
+    workspace.run()
+    assert not workspace.ops["add"]["error"] and not workspace.new_work()
+
+
 def test_diff_shows_figures_facts_source_and_compiled_code(compiled, monkeypatch, capsys):
     monkeypatch.chdir(compiled.root)
     monkeypatch.setenv("COLUMNS", "160")

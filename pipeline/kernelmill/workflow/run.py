@@ -18,7 +18,7 @@ from kernelmill.reporting.terminal import closing_table, night_in_words
 from kernelmill.workflow.focus import Focus
 from kernelmill.workflow.manifest import MANIFEST, Container, Manifest, OpPaths
 from kernelmill.workspace.host import INTERPRETER, Gpu
-from kernelmill.workspace.layout import Layout, targets_of
+from kernelmill.workspace.layout import Layout, fault_of, targets_of
 from kernelmill.workspace.plan import Plan, demand_workspace, plan_workspace
 from kernelmill.workspace.repair import repair
 from kernelmill.workspace.settings import read_options, settle
@@ -112,9 +112,18 @@ class Run:
             _say(f"{path} was damaged, and is made again")
         if self._options.retune:
             self._forget_tuning()
+        if not self._options.targets:
+            self._forget_failed_targets()
         if self._night:
             open_night(self.plan, self._night)
         self.manifest.write(MANIFEST)
+
+    def _forget_failed_targets(self) -> None:
+        """No job of this run would try them again, so their errors would stay in the reports for good."""
+        for version in (version for op in self._ops.values() for version in op.versions):
+            if (fault := fault_of(targets_of(version.records["write"]))).exists():
+                fault.unlink()
+                self.plan.layout.stamp.unlink(missing_ok=True)
 
     def _forget_tuning(self) -> None:
         for op in self._ops.values():
