@@ -113,6 +113,14 @@ def test_a_call_runs_what_its_nearest_workload_does_or_torch(ops, x, y, runs):
         torch.testing.assert_close(ops.add(x, y), x + y)
 
 
+@pytest.mark.parametrize("y", [2.0, torch.ones(1)])
+def test_where_kernels_are_demanded_a_call_outside_the_spec_raises(ops, monkeypatch, y):
+    monkeypatch.setattr(ops._runtime.dispatch, "_mode", "fastest")  # for it to be put back
+    ops.use("kernels")
+    with pytest.raises(ValueError, match="add has no kernel for this call"):
+        ops.add(torch.ones(64), y)
+
+
 def test_gradients_and_tangents_are_torchs(ops):
     x = torch.ones(64, requires_grad=True)
     torch.ops.my_ops.add(x, x).sum().backward()

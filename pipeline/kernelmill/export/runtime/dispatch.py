@@ -19,6 +19,8 @@ from kernelmill.export.runtime.routes import Route, is_as_wide, nearest
 
 Mode = Literal["fastest", "kernels", "torch"]
 
+OTHER_TYPES = "torch: an argument has another type than the spec's"
+
 _MOST_REMEMBERED = 4096
 _mode: Mode = "fastest"
 
@@ -68,15 +70,23 @@ class Operator:
         with _keeping_generators() if self.seeds_torch else contextlib.nullcontext():
             return self._apply(self.reference, values)
 
+    def with_other_types(self, *values: Any) -> Any:
+        """For arguments that the operator's schema would refuse or convert."""
+        self._allow_torch(OTHER_TYPES)
+        return self.by_torch(*values)
+
+    def _allow_torch(self, words: str) -> None:
+        if _mode == "kernels":
+            why = words.removeprefix("torch: ")
+            raise ValueError(f"{self.module.rpartition('.')[2]} has no kernel for this call: {why}")
+
     def _outer(self, *values: Any) -> Any:
         return self.by_torch(*values) if _needs_torch(values) else self._private(*values)
 
     def _inner(self, *values: Any) -> Any:
         choice = self._choose(values)
         if not choice.kernel:
-            if _mode == "kernels":
-                why = choice.words.removeprefix("torch: ")
-                raise ValueError(f"{self.module.rpartition('.')[2]} has no kernel for this call: {why}")
+            self._allow_torch(choice.words)
             return _map(self.by_torch(*values), functools.partial(self._as_promised, values))
         rules, first = self.limits.inputs, _tensors(values)[0]
         exact = [(choice.scalars or {}).get(rule.name, value) for rule, value in zip(rules, values, strict=True)]
