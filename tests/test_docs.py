@@ -1,16 +1,19 @@
-"""The manual's links lead somewhere, and its commands and settings exist. test_install.py runs the README's."""
+"""The manual's links lead somewhere, its commands and settings exist, and its specs load.
 
+test_install.py runs its examples. Those that need Docker, a GPU cluster or an agent's client are only parsed.
+"""
+
+import json
 import re
 import shlex
 
 import pytest
 
 from kernelmill.cli.parser import make_parser
+from kernelmill.spec.loader import load_spec
 from kernelmill.workspace.settings import Options
+from manual import FENCED, PAGES, examples
 from support import CHECKOUT
-
-PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md")), *sorted(CHECKOUT.glob("knowledge/*.md"))]
-FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 def prose_of(page):
@@ -27,11 +30,26 @@ def test_its_links_commands_and_settings_exist(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page)):
         target = page.parent / file if file else page
         assert target.exists() and (not anchor or anchor in anchors_of(target)), f"{file}#{anchor}"
-    scripts = "\n".join(text for language, text in FENCED.findall(page.read_text()) if language == "sh")
+    scripts = "\n".join(examples(page, "sh"))
     for line in re.findall(r"^kernelmill (?:(?!&&).)*", scripts, re.MULTILINE):
         args, rest = make_parser().parse_known_args(shlex.split(line, comments=True)[1:])
         assert not rest or args.command == "run", line
     assert set(re.findall(r"--config ([a-z]+)=", page.read_text())) <= set(Options.model_fields)
+
+
+def test_the_example_spec_loads_and_its_sweep_is_six_workloads(tmp_path):
+    spec, sweep = examples("docs/specs.md", "yaml")
+    folder = tmp_path / "softmax"
+    folder.mkdir()
+    (folder / "v1.py").touch()
+    for text, workloads in (spec, 1), (re.sub(r"workloads:.*\n.*\n", sweep, spec), 6):
+        (folder / "spec.yaml").write_text(text)
+        assert len(load_spec(folder).workloads) == workloads
+
+
+def test_the_editors_entry_for_the_server_is_a_command():
+    (entry,) = json.loads(*examples("docs/mcp.md", "json"))["mcpServers"].values()
+    assert (entry["command"], make_parser().parse_args(entry["args"]).command) == ("kernelmill", "mcp")
 
 
 def test_the_readme_lists_every_page_and_running_every_setting():

@@ -1,7 +1,8 @@
-"""Installed outside the checkout, the package carries all that it needs to run."""
+"""Installed outside the checkout, the package carries all that it needs to run, and does what the manual shows."""
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -13,12 +14,13 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-CHECKOUT = Path(__file__).resolve().parents[1]
+from manual import examples
+from support import CHECKOUT
 
 
-def run(*command, cwd):
+def run(*command, cwd, **settings):
     """The output of a command that must succeed, and that no variable leads back to the checkout."""
-    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | settings
     done = subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True, timeout=600, check=False)
     assert done.returncode == 0, f"{command} exited with {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done.stdout
@@ -36,12 +38,26 @@ def repository(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def distributions(repository, tmp_path_factory):
+    """The wheel is built by way of the source distribution."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", folder, repository, cwd=folder)
+    return folder
+
+
 @pytest.fixture
-def wheel(repository, tmp_path):
-    """Built by way of the source distribution, which therefore has to be complete as well."""
-    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", repository, cwd=tmp_path)
-    [built] = (tmp_path / "dist").glob("*.whl")
+def wheel(distributions):
+    [built] = distributions.glob("*.whl")
     return built
+
+
+@pytest.fixture
+def sources(distributions, tmp_path):
+    """In place of a checkout, so that what the source distribution lacks is missed."""
+    shutil.unpack_archive(*distributions.glob("*.tar.gz"), tmp_path / "sources")
+    [folder] = (tmp_path / "sources").iterdir()
+    return folder
 
 
 @pytest.fixture
@@ -60,9 +76,43 @@ def environment(tmp_path):
     return folder
 
 
+@pytest.fixture
+def path(environment, tmp_path):
+    """A PATH with the new environment first, and without Apptainer, whose first run would build the image."""
+    folder = tmp_path / "programs"
+    folder.mkdir()
+    programs = {file.name: file for entry in reversed(os.get_exec_path()) for file in Path(entry).absolute().glob("*")}
+    for name in programs.keys() - {"apptainer", "singularity", "kernelmill"}:
+        (folder / name).symlink_to(programs[name])
+    return f"{environment / 'bin'}:{folder}"
+
+
+@pytest.mark.installs
+def test_the_manuals_examples_work_as_they_are_written(sources, path):
+    def shell(script, cwd=sources / "mine"):
+        return run("bash", "-euc", script, cwd=cwd, PATH=path)
+
+    shell(examples("README.md", "sh")[1], cwd=sources)
+    [summary] = sources.glob("mine/reports/*/summary.json")
+    ops = json.loads(summary.read_text())["ops"]
+    assert (ops["vector_add"]["state"], ops["rms_norm"]["versions"]["v1"]["verdict"]) == ("end", "passed")
+
+    shell(*examples("docs/export.md", "sh"))
+    (sources / "mine/use.py").write_text(*examples("docs/export.md", "python"))
+    assert shell("echo 'torch.testing.assert_close(total, x + y)' >> use.py; python use.py").startswith(
+        ("v", "torch: ")
+    )
+
+    loop, own_op = examples("knowledge/AGENTS.md", "sh")
+    shutil.rmtree(sources / "mine/specs/rms_norm")
+    assert "passed" in shell(loop)
+    (sources / "mine/my_op.py").write_text("def reference(x, weight, eps):\n    return x * weight + eps\n")
+    assert "specs/my_op/v1.py" in shell(own_op)
+
+
 @pytest.mark.installs
 @pytest.mark.parametrize("source", ["wheel", "git_url"])
-def test_an_installed_copy_takes_its_example_to_the_end(source, environment, tmp_path, request):
+def test_an_installed_copy_starts_a_workspace_and_plans_its_run(source, environment, tmp_path, request):
     python, kernelmill = environment / "bin/python", environment / "bin/kernelmill"
     # Without --ignore-installed, pip would count the checkout's editable install as this one.
     run(
@@ -73,12 +123,6 @@ def test_an_installed_copy_takes_its_example_to_the_end(source, environment, tmp
 
     workspace = tmp_path / "new workspace"
     run(kernelmill, "init", workspace, cwd=tmp_path)
-    if source == "wheel":  # pip builds the same one from a git URL
-        settings = ["--config", "device=cpu-interpreter", "container=off"]
-        run(kernelmill, "run", *settings, cwd=workspace)
-        summary = json.loads((workspace / "reports/cpu-interpreter/summary.json").read_text())
-        assert {name: op["state"] for name, op in summary["ops"].items()} == {"vector_add": "end"}
-        assert "winners.vector_add(x, y)" in run(kernelmill, "export", "build/winners", *settings, cwd=workspace)
     assert "specs/rms_norm/v1.py" in run(kernelmill, "new", "rms_norm", cwd=workspace)
     planned = run(
         kernelmill, "run", "--profile", "slurm", "--dry-run", "--config", "container=off", "timeout=9", cwd=workspace
