@@ -1,6 +1,7 @@
 """A kernel that is right on a GPU passes under the interpreter, or is said to need a GPU."""
 
 import pytest
+import torch
 
 from judge.kernels import LAUNCH, add, before_launch
 from kernelmill.errors import KernelFault
@@ -42,8 +43,8 @@ BEYOND = {
     "builtin imported by name": before_store("x += 0 * exp(0 * x)", top="from triton.language import exp"),
     "builtin of CUDA": before_store("tl.extra.cuda.gdc_wait()"),
     "asks for its registers": before_launch("kernel.warmup(x, y, out, n, BLOCK=1024, grid=(1,))._init_handles()"),
-    "marks a range": before_launch('torch.cuda.nvtx.range_push("add")'),
 }
+(RIGHT if torch.version.cuda else BEYOND)["marks a range"] = before_launch('torch.cuda.nvtx.range_push("add")')
 
 
 @pytest.fixture(scope="module")
