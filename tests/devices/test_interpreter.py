@@ -36,6 +36,10 @@ RIGHT = {
     "guards the device": before_launch("with torch.cuda._DeviceGuard(0):\n        pass"),
     "counts the devices": add(top="import torch\nassert torch.cuda.device_count() == 1"),
     "value of a constant": add("tl.arange(0, BLOCK)", "tl.arange(0, BLOCK.value)"),
+    "tensor descriptor": before_store(
+        "x *= tl.make_tensor_descriptor(ones_ptr, [1024], [1], [BLOCK]).load([0])",
+        *("n, BLOCK:", "n, ones_ptr, BLOCK:", "n, BLOCK=", "n, torch.ones(1024, device=x.device), BLOCK="),
+    ),
     "insists on CUDA": before_launch('assert all(t.device.type == "cuda" for t in [x, y] * 99)'),
     "allocates by the device's type": before_launch("assert torch.empty(1, device=x.device.type).device == x.device"),
 }

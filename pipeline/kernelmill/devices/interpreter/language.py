@@ -153,16 +153,21 @@ def _make_scalars_tensors() -> None:
 def _give_constants_a_value() -> None:
     """In compiled code a constexpr argument has `.value`. The interpreter passes the bare value."""
 
-    def visit_attribute(transformer: ast.NodeTransformer, read: ast.Attribute) -> ast.AST:
-        transformer.generic_visit(read)
-        if read.attr == "value" and isinstance(read.ctx, ast.Load):
-            return ast.copy_location(ast.Call(ast.Name("_value_of", ast.Load()), [read.value], []), read)
-        return read
+    class Reads(ast.NodeTransformer):
+        def visit_Attribute(self, read: ast.Attribute) -> ast.AST:
+            self.generic_visit(read)
+            if read.attr == "value" and isinstance(read.ctx, ast.Load):
+                return ast.copy_location(ast.Call(ast.Name("_value_of", ast.Load()), [read.value], []), read)
+            return read
 
-    interpreter._value_of = lambda given: (
-        given.value if isinstance(given, tl.tensor) else getattr(given, "value", given)
-    )
-    interpreter.ASTTransformer.visit_Attribute = visit_attribute
+    @around(interpreter.FunctionRewriter, "_transform_ast")
+    def _rewrite(original: Hook, /, *args: Any) -> Any:
+        return ast.fix_missing_locations(Reads().visit(original(*args)))
+
+    def value_of(given: Any) -> Any:
+        return given.value if isinstance(given, tl.tensor) else getattr(given, "value", given)
+
+    interpreter._value_of = value_of
 
 
 def _scalar(value: float, dtype: Any) -> Any:

@@ -86,7 +86,8 @@ def _allocations_of(name: str, value: Any) -> Iterator[_Allocation]:
 
 def _access(verb: str, pointers: Any, mask: Any, trips: int = 1) -> None:
     global moved_bytes
-    if np.shape(mask) != pointers.data.shape:
+    mask = np.asarray(mask)  # Triton 3.6 masks a descriptor's access with a bare array, whose `data` is a memoryview
+    if mask.shape != pointers.data.shape:
         mask = np.broadcast_to(mask, pointers.data.shape)
     places = pointers.data[mask.astype(bool, copy=False)]
     if not places.size:
