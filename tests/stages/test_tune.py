@@ -61,7 +61,7 @@ def skipped_by(tuning):
 def test_the_fastest_right_config_wins_and_is_what_gets_timed(tuned):
     tuning = json.loads(saved_in(tuned).read_text())["tuning"]
     assert skipped_by(tuning) == {"half_done": "wrong", "whole_blocks": "wrong", "dies": "crashed"}
-    assert min(tuning["heats_us"]["0"], key=tuning["heats_us"]["0"].get) == "3"
+    assert tuning["heats_us"]["0"]["3"] < tuning["heats_us"]["0"]["1"]  # whole_blocks beats the winner
     (winner,) = tuning["winners"].values()  # on the small workload all three read x twice, and the default stays
     large, small = tuned.ops["add"]["workloads"]
     assert (large["versions_configs"], small["versions_configs"]) == ({"v1": CONFIGS["right"]}, {})
