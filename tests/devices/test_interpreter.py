@@ -79,6 +79,13 @@ def test_an_int64_argument_widens_the_offsets_of_a_huge_case(rig):
         rig.try_far_end(candidate, huge)
 
 
+def test_a_small_buffer_made_like_a_huge_input_does_not_hide_an_overflow(rig):
+    huge = Case(axes={"N": 2**31 + 2**12}, dtype="bfloat16")
+    subject = Subject("v1.py", before_launch("x.new_zeros(4)").encode())
+    with rig.kernel(subject, "far_end") as candidate, pytest.raises(KernelFault, match="element -2147"):
+        rig.try_far_end(candidate, huge)
+
+
 def test_an_assertion_that_rules_out_every_config_is_a_crash(rig):
     source = asserting("BLOCK < 1024")
     fault = fault_of(rig, source)

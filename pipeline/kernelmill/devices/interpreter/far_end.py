@@ -25,7 +25,8 @@ _MOST_TOUCHED = 2**27
 class _NothingLarge(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not func.is_view and "empty" not in func.__name__:
-            sizes = [leaf.numel() for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+            read = () if func.__name__.startswith("new_") else args  # x.new_zeros takes only the dtype of x
+            sizes = [leaf.numel() for leaf in tree_leaves(read) if isinstance(leaf, torch.Tensor)]
             sizes += [math.prod(arg) for arg in args if isinstance(arg, list) and all(type(n) is int for n in arg)]
             if max(sizes, default=0) > _MOST_TOUCHED:
                 raise OutOfTime(f"its launcher would go through all of that memory, in {func.overloadpacket}")
