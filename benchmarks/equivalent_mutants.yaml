@@ -34,6 +34,7 @@
   changes:
   - 'cross_entropy v3 row_loss: (target >= 0) & (target < N) -> target < N'
   - 'cross_entropy v3 row_loss: (target >= 0) & (target < N) -> target >= 0'
+  - 'cross_entropy v3 row_loss: tl.load(logits_ptr + row * N + target, (target >= 0) & (target < N), other=float(''nan'')) -> tl.load(logits_ptr + row * N + target)'
 - why: Both body and the steps are multiples of 16, so no step begins at body - 1.
   changes:
   - 'cross_entropy v3 peak_and_total: range(0, body, BLOCK_N) -> range(0, body - 1, BLOCK_N)'
@@ -46,6 +47,7 @@
   - 'sum v3 span_for: triton.cdiv(K, block_k) -> (K) // (block_k)'
   - 'sum v3 span_for: triton.cdiv(R, splits * block_r) -> (R) // (splits * block_r)'
   - 'mean v3 span_for: triton.cdiv(K, block_k) -> (K) // (block_k)'
+  - 'mean v3 span_for: triton.cdiv(R, splits * block_r) -> (R) // (splits * block_r)'
 - why: The lanes past S have a potential of 0. They read less than one message further, and the last message, from a node to
     itself, is along no edge.
   changes:
@@ -59,9 +61,21 @@
   changes:
   - 'matmul v5 default_config: triton.cdiv(N, 64) -> (N) // (64)'
   - 'conv2d v3 default_config: triton.cdiv(pixels, height) -> (pixels) // (height)'
+  - 'conv2d v3 default_config: triton.cdiv(triton.cdiv(pixels, height) * triton.cdiv(K, width), sms) -> (triton.cdiv(pixels, height) * triton.cdiv(K, width)) // (sms)'
 - why: The spec fixes the layout, in which the permuted tensor is contiguous already.
   changes:
   - 'conv2d v1 solve: x.permute(0, 2, 3, 1).contiguous() -> x.permute(0, 2, 3, 1)'
+  - 'conv2d v1 solve: weight.permute(0, 2, 3, 1).contiguous() -> weight.permute(0, 2, 3, 1)'
+  - 'conv2d v2 solve: x.permute(0, 2, 3, 1).contiguous() -> x.permute(0, 2, 3, 1)'
 - why: Both K and the steps are multiples of 16, so no step begins at K - 1.
   changes:
   - 'fp8_rowwise_matmul v2 fp8_banded: range(0, K, TERMS) -> range(0, K - 1, TERMS)'
+- why: The first tile holds a key that every row sees, so the first mass is multiplied by exp(-inf), which is 0.
+  changes:
+  - 'attention v1 attend: tl.zeros((BLOCK,), tl.float32) -> tl.full((BLOCK,), 0.001, tl.float32)'
+- why: Past K the other factor is 0, and columns past N are not stored.
+  changes:
+  - 'fp8_rowwise_matmul v2 fp8_banded: tl.load(b_ptr + offs_n * K + offs_k[:, None], (offs_n < N) & (offs_k[:, None] < K), other=0.0) -> tl.load(b_ptr + offs_n * K + offs_k[:, None], (offs_n < N) & (offs_k[:, None] < K), other=1.0)'
+- why: Lane G reads the last end as its start. Its own end is 0, so it has no tiles, and it comes after every lane that has.
+  changes:
+  - 'grouped_matmul v3 find_rows: groups < G -> groups <= G #2'
