@@ -55,8 +55,8 @@ def wheel(distributions):
 @pytest.fixture
 def sources(distributions, tmp_path):
     """In place of a checkout, so that what the source distribution lacks is missed."""
-    shutil.unpack_archive(*distributions.glob("*.tar.gz"), tmp_path / "sources")
-    [folder] = (tmp_path / "sources").iterdir()
+    shutil.unpack_archive(*distributions.glob("*.tar.gz"), tmp_path / "my sources")
+    [folder] = (tmp_path / "my sources").iterdir()
     return folder
 
 
@@ -97,11 +97,10 @@ def test_the_manuals_examples_work_as_they_are_written(sources, path):
     ops = json.loads(summary.read_text())["ops"]
     assert (ops["vector_add"]["state"], ops["rms_norm"]["versions"]["v1"]["verdict"]) == ("end", "passed")
 
-    shell(*examples("docs/export.md", "sh"))
-    (sources / "mine/use.py").write_text(*examples("docs/export.md", "python"))
-    assert shell("echo 'torch.testing.assert_close(total, x + y)' >> use.py; python use.py").startswith(
-        ("v", "torch: ")
-    )
+    assert "winners.vector_add(x, y)" in shell(*examples("docs/export.md", "sh"))
+    [use] = examples("docs/export.md", "python")
+    (sources / "mine/use.py").write_text(f"{use}torch.testing.assert_close(total, x + y)\n")
+    assert shell("python use.py").startswith(("v", "torch: "))
 
     loop, own_op = examples("knowledge/AGENTS.md", "sh")
     shutil.rmtree(sources / "mine/specs/rms_norm")

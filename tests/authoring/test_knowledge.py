@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 
@@ -9,6 +8,7 @@ from kernelmill.authoring.scaffold import new_op
 from kernelmill.bundle import LIBRARY
 from kernelmill.reporting.help import TOPICS, topic_for
 from kernelmill.workspace.plan import plan_workspace
+from manual import examples
 
 COMPILE = """
 import runpy, sys, triton
@@ -28,9 +28,7 @@ for file in sys.argv[1:]:
 
 
 def test_every_snippet_compiles(tmp_path):
-    snippets = [
-        code for page in knowledge.PAGES for code in re.findall(r"```python\n(.*?)```", knowledge.page(page), re.S)
-    ]
+    snippets = [code for page in knowledge.PAGES for code in examples(f"knowledge/{page}.md", "python")]
     files = [tmp_path / f"snippet{at}.py" for at in range(len(snippets))]
     for file, code in zip(files, snippets, strict=True):
         file.write_text(f"import triton\nimport triton.language as tl\n{code}")

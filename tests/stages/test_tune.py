@@ -61,7 +61,8 @@ def skipped_by(tuning):
 def test_the_fastest_right_config_wins_and_is_what_gets_timed(tuned):
     tuning = json.loads(saved_in(tuned).read_text())["tuning"]
     assert skipped_by(tuning) == {"half_done": "wrong", "whole_blocks": "wrong", "dies": "crashed"}
-    assert tuning["heats_us"]["0"]["3"] < tuning["heats_us"]["0"]["1"]  # whole_blocks beats the winner
+    heats = tuning["heats_us"]["0"]
+    assert min(heats.keys() - {"2"}, key=heats.get) == "3"  # half_done can pass a heat, on an earlier call's result
     (winner,) = tuning["winners"].values()  # on the small workload all three read x twice, and the default stays
     large, small = tuned.ops["add"]["workloads"]
     assert (large["versions_configs"], small["versions_configs"]) == ({"v1": CONFIGS["right"]}, {})
