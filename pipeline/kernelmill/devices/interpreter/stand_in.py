@@ -91,7 +91,7 @@ def _reads_before_type(code: CodeType) -> set[int]:
 
 
 def _count_devices() -> int:
-    """None for torch itself, which would go on to use them."""
+    """One, but 0 if torch itself asks, which would go on to use it."""
     caller = inspect.currentframe().f_back  # type: ignore[union-attr]
     return int(bool(caller and caller.f_globals.get("__name__", "").partition(".")[0] != "torch"))
 
