@@ -98,10 +98,10 @@ class StandIns:
 
     LABEL = "nvidia-stand-in"
 
-    def __init__(self, folder, patch, count=1):
+    def __init__(self, folder, patch, count=1, memory_mib=80000):
         self._settings = folder / "stand_in.json"
         self.set()
-        rows = "".join(f"echo '{at}, GPU-{at}, NVIDIA Stand-in, 580.1, 80000'\n" for at in range(count))
+        rows = "".join(f"echo '{at}, GPU-{at}, NVIDIA Stand-in, 580.1, {memory_mib}'\n" for at in range(count))
         (folder / "nvidia-smi").write_text(f"#!/bin/sh\n{rows}")
         (folder / "nvidia-smi").chmod(0o755)
         patch.setenv("PATH", str(folder), prepend=os.pathsep)

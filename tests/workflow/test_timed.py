@@ -1,6 +1,8 @@
 """The whole workflow with times, on a host with three stand-in cards of which two are visible."""
 
 import json
+from datetime import datetime
+from itertools import accumulate
 
 import pytest
 
@@ -23,7 +25,7 @@ VERSIONS = {"v1": reading_again(0.5), "v2": reading_again(0.01), "v3": ADD, "v4"
 @pytest.fixture(scope="module")
 def cards(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        found = StandIns(tmp_path_factory.mktemp("cards"), patch, count=3)
+        found = StandIns(tmp_path_factory.mktemp("cards"), patch, count=3, memory_mib=8192)
         patch.setenv("CUDA_VISIBLE_DEVICES", "2,1")
         yield found
 
@@ -32,7 +34,7 @@ def cards(tmp_path_factory):
 def first_run(cards, tmp_path_factory):
     workspace = Workspace(tmp_path_factory.mktemp("timed"), StandIns.LABEL).add("add", SPEC, VERSIONS)
     cards.set(power_w=650, throttling="heat")
-    printed = workspace.run(flags=["--cores", "3"])
+    printed = workspace.run(flags=["--cores", "8"])
     return workspace, printed, cards.events("hosted"), cards.events("timed")
 
 
@@ -78,6 +80,16 @@ def test_baselines_are_checked_and_one_that_is_not_installed_is_absent(first_run
     )
     assert "subtract is timed, but would not pass" in workspace.report("summary.md")
     assert "`float32_matmul_precision=highest " in workspace.report("triton_add_log.md")
+
+
+def test_no_more_jobs_run_at_once_than_the_cards_have_memory_for(first_run):
+    """Two cards of 8 GB take two each, however many cores there are."""
+    weights = {"environment": 1, "spec": 1, "run": 1, "validate": 1, "benchmark": 1, "baselines": 2, "select": 2}
+    changes = []
+    for line in first_run[0].journal:
+        ended, weight = datetime.fromisoformat(line["time"]).timestamp(), weights.get(line["stage"], 0)
+        changes += [(ended - line["seconds"], weight), (ended, -weight)]
+    assert 2 < max(accumulate(change for _, change in sorted(changes))) <= 4
 
 
 def test_the_visible_cards_share_the_jobs_and_one_of_them_takes_all_the_times(first_run):

@@ -153,8 +153,13 @@ class Driver:
         return [program, "exec", "--home", str(Path.cwd()), *flags, container.image]
 
     def _share_the_gpu(self) -> None:
-        if self._gpu and self._gpu.memory_mib:
-            self._workflow.register_resource("gpu_jobs", jobs_per_card(self._gpu.memory_mib) * len(self._gpus))
+        if not (self._gpu and self._gpu.memory_mib):
+            return
+        jobs = jobs_per_card(self._gpu.memory_mib) * len(self._gpus)
+        self._workflow.register_resource("gpu_jobs", jobs)
+        if scheduler := self._workflow.scheduler:
+            # Without this, a scheduler that exists already counts what jobs give back, but not what they take.
+            scheduler.global_resources["gpu_jobs"] = jobs
 
     def _end_jobs_on(self, number: signal.Signals) -> None:
         """Snakemake itself would wait for its jobs, unless the signal reached them too."""
