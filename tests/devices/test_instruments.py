@@ -47,9 +47,10 @@ def test_what_the_driver_does_not_know_is_left_out(nvml):
             | pynvml.nvmlClocksEventReasonGpuIdle
         ),
         DeviceGetClockInfo=lambda _, clock: {pynvml.NVML_CLOCK_MEM: 2619}[clock],
+        DeviceGetMaxClockInfo=lambda _, clock: {pynvml.NVML_CLOCK_SM: 1980}[clock],
         DeviceGetTemperature=unsupported,
     )
-    assert card.sensors() == Sensors(memory_mhz=2619, power_w=699, throttling=["heat", "power cap"])
+    assert card.sensors() == Sensors(highest_mhz=1980, memory_mhz=2619, power_w=699, throttling=["heat", "power cap"])
     assert nvml(Init=unsupported).sensors() == Sensors()
 
 
@@ -92,6 +93,6 @@ def test_scratch_memory_counts_and_the_result_does_not(card):
 @pytest.mark.gpu
 def test_the_clock_from_the_spin_is_one_that_the_card_has(card):
     call = torch.ones(1, device="cuda").neg_
-    highest = pynvml.nvmlDeviceGetMaxClockInfo(card._handle, pynvml.NVML_CLOCK_SM)
+    highest = card.sensors().highest_mhz
     assert 0.1 * highest < card.time("cupti", [Lap(call)] * 9).clock_mhz < 1.02 * highest
     assert card.sensors().power_w > 0

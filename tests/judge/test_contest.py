@@ -92,6 +92,16 @@ def test_a_clock_that_never_settles_is_flagged(contest, cards):
     assert contest(v1=ADD)[0].timings[0].doubts == ["unsettled"]
 
 
+@pytest.mark.parametrize(
+    ("mhz", "throttling", "doubts"),
+    [(345, "heat", ["throttled"]), (1506, "heat", ["throttled"]), (1889, "heat", []), (1200, "", [])],
+    ids=["at its lowest", "by a quarter", "barely", "locked by its owner"],
+)
+def test_a_steady_clock_is_flagged_if_the_card_holds_it_far_down(contest, cards, mhz, throttling, doubts):
+    cards.set(mhz=mhz, throttling=throttling)
+    assert contest(v1=ADD)[0].timings[0].doubts == doubts
+
+
 def test_samples_taken_beside_a_passing_neighbour_are_taken_again(contest, cards):
     cards.set(busy=[False, True], mhz=[990] * 2)  # seen after the first try
     timing = contest(v1=ADD)[0].timings[0]

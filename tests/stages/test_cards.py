@@ -23,6 +23,7 @@ from support import ADD_SPEC, INTERPRETER, THREE_ADDS
 
 USUAL = {"v1": 100, "v2": 200, "v3": 300, "eager": 400}
 PACE = {"A": 1, "B": 1.5}
+THROTTLED = {"doubts": ["throttled"]}
 COVERED = {"dtypes": [], "sizes": {}, "ranges": [], "layouts": [], "not_covered": [], "workloads": [0]}
 
 
@@ -121,14 +122,24 @@ def test_times_from_another_card_are_taken_again_before_they_are_ranked(cluster)
     assert cluster.timed["v2"] == 0
 
 
-@pytest.mark.parametrize("traits", [{"timer": "events"}, {"doubts": ["busy"]}])
-def test_times_of_another_timer_or_a_busy_card_are_taken_again_too(cluster, traits):
+@pytest.mark.parametrize("traits", [{"timer": "events"}, {"doubts": ["busy"]}, THROTTLED])
+def test_times_of_another_timer_or_a_disturbed_card_are_taken_again_too(cluster, traits):
     cluster.traits, cluster.once["v3"] = traits, [50]
     cluster.benchmark()
     cluster.traits = {}
     (workload,) = cluster.select().workloads
     assert workload.versions_us == {"v1": 100, "v2": 200, "v3": 300}
     assert {(time.timer, *time.doubts) for time in workload.versions_times.values()} == {("cupti",)}
+
+
+@pytest.mark.parametrize(("traits", "best"), [({}, "v1"), (THROTTLED, "v1 (times in doubt)")])
+def test_the_summarys_first_table_says_if_its_speed_ups_are_in_doubt(cluster, traits, best):
+    cluster.traits = traits
+    cluster.benchmark()
+    cluster.select()
+    summary = (cluster.plan.layout.reports / "summary.md").read_text()
+    assert f"| end | {best} | 4.00x |" in summary
+    assert ("100.0 (throttled)" in summary) == bool(traits)
 
 
 def test_the_leaders_and_the_baselines_meet_in_one_contest(cluster):
@@ -211,6 +222,16 @@ def test_another_timer_or_a_busy_card_is_no_regression_and_hides_none(cluster, t
     assert findings(cluster.night()) == []
     cluster.traits = {}
     assert findings(cluster.night()) == [("slower", "v3")]
+
+
+@pytest.mark.parametrize("is_throttled", [(False, True, False), (True, False, False), (True, True, True)])
+def test_a_throttled_card_is_no_regression_and_hides_none(cluster, is_throttled):
+    found = []
+    for throttled, v3 in zip(is_throttled, (300, 300, 330), strict=True):
+        cluster.traits = THROTTLED if throttled else {}
+        cluster.costs = {name: us * (2 if throttled else 1) for name, us in (USUAL | {"v3": v3}).items()}
+        found.append(findings(cluster.night()))
+    assert found == [[], [], [("slower", "v3")]]
 
 
 def test_a_slower_card_is_no_regression_and_hides_none(cluster):

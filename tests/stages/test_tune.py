@@ -107,6 +107,15 @@ def test_winners_that_an_earlier_method_of_timing_chose_open_but_are_searched_ag
     assert SavedTuning.read(saved_in(workspace)).method == METHOD
 
 
+def test_a_search_on_a_throttled_card_is_used_but_not_saved(tuned, cards, tmp_path):
+    workspace = tuned.copy_to(tmp_path / "copy")
+    saved_in(workspace).unlink()
+    cards.set(mhz=990, throttling="heat")
+    told = tune_again(workspace)
+    cards.set()
+    assert "the default is beaten on 1" in told and not saved_in(workspace).exists()
+
+
 def test_retune_forgets_the_saved_search(tuned, tmp_path):
     workspace = tuned.copy_to(tmp_path / "copy")
     workspace.run("retune=true", flags=["--until", "environment"])

@@ -87,7 +87,8 @@ class Counters(Instruments):
         return 0
 
     def sensors(self):
-        return Sensors(memory_mhz=2619, power_w=setting("power_w", 100), throttling=setting("throttling", "").split())
+        power_w, throttling = setting("power_w", 100), setting("throttling", "").split()
+        return Sensors(highest_mhz=USUAL_MHZ, memory_mhz=2619, power_w=power_w, throttling=throttling)
 
     def seems_busy(self):
         return setting("busy", False)

@@ -24,6 +24,7 @@ from kernelmill.timing import sampling
 _FIRST_ROUND, _LARGEST_ROUND, _ROUND_S = 10, 40, 0.25
 _TRIES_WHEN_BUSY = 3
 _SUSPECT = 0.5  # of the floor
+_THROTTLED = 0.8  # of the highest clock. A sound H200 at its power cap keeps 0.95
 _MOST_SHARED = 2**27  # elements; an oracle that is kept takes 16 to 32 bytes for each
 
 
@@ -129,6 +130,7 @@ class Contest:
             doubts: dict[Doubt, bool] = {
                 "busy": is_busy,
                 "unsettled": steady is None,
+                "throttled": _was_throttled(timing),
                 "under_floor": timing.median_us < _SUSPECT * work.floor_us,
             }
             timing = timing.model_copy(update={"doubts": [doubt for doubt, holds in doubts.items() if holds]})
@@ -219,6 +221,12 @@ def _blaming(contender: Contender) -> Iterator[None]:
     except KernelFault as fault:
         contender.fault = fault
         raise
+
+
+def _was_throttled(timing: Timing) -> bool:
+    """A clock that the card's owner has locked is low too, but the driver then names no cause."""
+    sensors = timing.sensors
+    return bool(sensors.throttling) and min(timing.clocks_mhz) < _THROTTLED * (sensors.highest_mhz or 0)
 
 
 def _first_steady(lanes: list[_Lane]) -> int | None:

@@ -130,7 +130,7 @@ class Rig:
     def can_compare(self, timing: Timing) -> bool:
         """Whether it may stand beside a time taken here and now."""
         is_alike = (timing.gpu, timing.timer) == (self.device.identity, self.environment.timer)
-        return is_alike and "busy" not in timing.doubts
+        return is_alike and not timing.is_disturbed
 
     def compile(self, candidate: Candidate, case: Case, target: str = "sm_90") -> list[CompiledKernel]:
         with self.naming(case, f"compiled for {target}"):

@@ -1,5 +1,6 @@
 """Holds an op's night against the one before it, and says what has changed."""
 
+import operator
 from collections.abc import Callable, Mapping
 
 from kernelmill.records.night import Change, Circumstances, Figure, Mark, OpNight, VersionNight
@@ -24,7 +25,7 @@ def direction(before: Figure, after: Figure, threshold: float) -> int:
     if after.busy or before.timer != after.timer:
         return 0
     ratios = [after.value / before.value]
-    if before.card != after.card:  # one card may be slower than another, for eager torch too
+    if before.card != after.card or before.throttled or after.throttled:  # a slow card is so for eager torch too
         if not (before.eager and after.eager):
             return 0
         ratios.append(ratios[0] * before.eager / after.eager)
@@ -66,12 +67,12 @@ def compare(
 
 
 def _mark_for(figure: Figure, marks: list[Mark]) -> Mark:
-    """The oldest of those whose timer and card are most like the figure's."""
-    return min(marks, key=lambda mark: (mark.figure.timer != figure.timer, mark.figure.card != figure.card))
+    """The oldest of those whose timer, card and throttling are most like the figure's."""
+    return min(marks, key=lambda mark: list(map(operator.ne, _place(mark.figure), _place(figure))))
 
 
-def _place(figure: Figure) -> tuple[str, str | None]:
-    return figure.timer, figure.card
+def _place(figure: Figure) -> tuple[str, str | None, bool]:
+    return figure.timer, figure.card, figure.throttled
 
 
 def _confirmed(

@@ -9,8 +9,7 @@ from kernelmill.model import Model
 from kernelmill.spec.case import Case
 
 Timer = Literal["cupti", "events"]
-# Why a time may not hold: another program was on the card; the clock kept moving; it is under half the floor.
-Doubt = Literal["busy", "unsettled", "under_floor"]
+Doubt = Literal["busy", "unsettled", "throttled", "under_floor"]  # why a time may not hold: see docs/timing.md
 Bound = Literal["memory", "arithmetic", "launch"]
 Precision = dict[str, str | bool]  # torch's flags, by their names
 Direction = Literal["load", "store", "atomic"]
@@ -21,6 +20,7 @@ SECTOR_BYTES = 32  # the least that a GPU fetches at a time
 class Sensors(Model):
     """Read between rounds of samples. None where the driver does not say."""
 
+    highest_mhz: int | None = None  # that the multiprocessors can run at
     memory_mhz: int | None = None
     power_w: int | None = None
     temperature_c: int | None = None
@@ -28,6 +28,7 @@ class Sensors(Model):
 
     def worst_with(self, other: "Sensors") -> "Sensors":
         return Sensors(
+            highest_mhz=self.highest_mhz or other.highest_mhz,
             memory_mhz=min(filter(None, (self.memory_mhz, other.memory_mhz)), default=None),
             power_w=max(filter(None, (self.power_w, other.power_w)), default=None),
             temperature_c=max(filter(None, (self.temperature_c, other.temperature_c)), default=None),
@@ -61,6 +62,11 @@ class Timing(Model):
     @property
     def median_us(self) -> float:
         return statistics.median(self.samples_us)
+
+    @property
+    def is_disturbed(self) -> bool:
+        """Whether the card, and not the kernel, may have made it slow."""
+        return "busy" in self.doubts or "throttled" in self.doubts
 
 
 class Chip(Model):

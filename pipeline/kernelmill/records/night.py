@@ -24,6 +24,7 @@ class Figure(Model):
     eager: PositiveFloat | None = None  # eager torch's time on that card that night
     timer: Timer = "cupti"
     busy: bool = False  # another program was on the card
+    throttled: bool = False
 
 
 class Mark(Model):

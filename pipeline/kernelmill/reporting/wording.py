@@ -21,7 +21,12 @@ HEADINGS = {
     "mended": "Mended",
     "rejected": "New, and rejected",
 }
-_DOUBTS = {"busy": "busy GPU", "unsettled": "unsettled clock", "under_floor": "under half the floor"}
+_DOUBTS = {
+    "busy": "busy GPU",
+    "unsettled": "unsettled clock",
+    "throttled": "throttled",
+    "under_floor": "under half the floor",
+}
 _MOST_NAMED = 3
 # Up to the sign that would make a line a heading, a quotation, a list, a rule or a link's definition.
 _BLOCK_START = re.compile(r"^(?=#|>|[-+] |--|\[.*\]:)|^\d+(?=[.)](?: |$))")
@@ -195,6 +200,11 @@ def verdicts(op: OpSummary) -> str:
 
 def best(op: OpSummary) -> str:
     return f"{op.best}{' (provisional)' if op.basis == 'traffic' else ''}{ties(op.tied)}" if op.best else "-"
+
+
+def in_doubt(op: OpSummary) -> str:
+    """What has to stand beside its speed-ups."""
+    return " (times in doubt)" if op.best_has_doubts else ""
 
 
 def platform(found: Platform) -> str:

@@ -100,6 +100,7 @@ def _figures(timings: Mapping[int, Timing], eager: Mapping[int, Timing], labels:
             eager=eager[index].median_us if index in eager else None,
             timer=timing.timer,
             busy="busy" in timing.doubts,
+            throttled="throttled" in timing.doubts,
         )
     return figures
 

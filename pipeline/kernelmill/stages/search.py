@@ -38,7 +38,7 @@ class Search:
         self._validated: set[tuple[int, DType]] = set()
         self._heats: dict[int, dict[int, float]] = {index: {} for index in workloads}
         self._default_us: dict[int, float] = {}
-        self.was_disturbed = False  # by another program on the card
+        self.was_disturbed = False  # by another program on the card, or by throttling
 
     def run(self) -> Tuning:
         self._hold_heats()
@@ -113,7 +113,7 @@ class Search:
                     raise
                 self._strike(loser.configs[loser.workload], loser.workload, fault)
             else:
-                self.was_disturbed |= any("busy" in timing.doubts for timing in default.timings.values())
+                self.was_disturbed |= any(timing.is_disturbed for timing in default.timings.values())
                 return dict(_winners(default, rivals))
         return {}
 

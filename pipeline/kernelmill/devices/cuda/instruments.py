@@ -40,6 +40,7 @@ class CudaInstruments(Instruments):
         milliwatts = self._ask(pynvml.nvmlDeviceGetPowerUsage)
         reasons = self._ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons) or 0
         return Sensors(
+            highest_mhz=self._ask(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_SM),
             memory_mhz=self._ask(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_MEM),
             power_w=milliwatts and round(milliwatts / 1000),
             temperature_c=self._ask(pynvml.nvmlDeviceGetTemperature, pynvml.NVML_TEMPERATURE_GPU),

@@ -46,7 +46,7 @@ class Speedups:
             return None
         return cls(
             card=summary.platform.name if summary.platform else summary.device,
-            ops=[label(name) + (" (times in doubt)" if op.best_has_doubts else "") for name, op in ops],
+            ops=[label(name) + wording.in_doubt(op) for name, op in ops],
             columns={title: bars for title, bars in columns.items() if any(bars)},
             left_out=len(summary.ops) - len(ops),
         )
