@@ -116,6 +116,18 @@ def test_a_search_on_a_throttled_card_is_used_but_not_saved(tuned, cards, tmp_pa
     assert "the default is beaten on 1" in told and not saved_in(workspace).exists()
 
 
+def test_a_search_in_which_only_a_finalist_was_throttled_is_not_saved(cards, tmp_path):
+    spec = edited(SPEC, "\n  - {N: 1024}", "")
+    one_config = edited(TUNABLE, "\n\n\ndef solve", "[1:2]\n\n\ndef solve")
+    workspace = Workspace(tmp_path, StandIns.LABEL).add("add", spec, {"v1": one_config})
+    workspace.run(flags=["--until", "validate"])
+    heats, there_and_back = [1980, 1980], [1980, 990, 990, 1980]  # the default starts, and the order turns each round
+    cards.set(mhz=heats + there_and_back * 50, throttling="heat")
+    told = tune_again(workspace)
+    cards.set()
+    assert told == "1 config; the default is beaten on 0 of 1 workload" and not saved_in(workspace).exists()
+
+
 def test_retune_forgets_the_saved_search(tuned, tmp_path):
     workspace = tuned.copy_to(tmp_path / "copy")
     workspace.run("retune=true", flags=["--until", "environment"])

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+from kernelmill.diagnosis.phrases import counted
 from kernelmill.records.environment import Platform
 from kernelmill.records.measurement import CompiledKernel, Precision, Sensors, Timing
 from kernelmill.records.night import Change, Night
@@ -80,10 +81,10 @@ def tuning_in_words(record: TuneRecord) -> str:
     if record.untuned:
         return f"not tuned: {record.untuned}"
     skipped = len({entry.config for entry in tuning.skipped})
-    tried = f"{len(tuning.configs)} configs" + (f", {skipped} skipped" if skipped else "")
+    tried = counted(len(tuning.configs), "config") + (f", {skipped} skipped" if skipped else "")
     if not record.searched:
         return f"{tried}; none can win without a GPU"
-    won = f"the default is beaten on {len(tuning.winners)} of {len(tuning.heats_us)} workloads"
+    won = f"the default is beaten on {len(tuning.winners)} of {counted(len(tuning.heats_us), 'workload')}"
     return f"{tried}; {won}" + ("; from the saved search" if record.recalled else "")
 
 

@@ -113,7 +113,8 @@ class Search:
                     raise
                 self._strike(loser.configs[loser.workload], loser.workload, fault)
             else:
-                self.was_disturbed |= any(timing.is_disturbed for timing in default.timings.values())
+                timings = [timing for contender in (default, *rivals) for timing in contender.timings.values()]
+                self.was_disturbed |= any(timing.is_disturbed for timing in timings)
                 return dict(_winners(default, rivals))
         return {}
 
