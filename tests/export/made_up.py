@@ -16,14 +16,15 @@ COVERAGE = Coverage(
 )
 
 
-def make_up(plan, name, times=(), configs=(), returns=1):
+def make_up(plan, name, times=(), configs=(), returns=1, throttled=None):
     """`times` are by contender, a list over the workloads. Left out, later versions are faster, and eager is slow."""
     op, times, configs = plan.ops[name], dict(times), dict(configs)
     count = len(op.spec.workloads)
 
     def timings(contender, usual):
         found = times.get(contender, [usual] * count)
-        return {at: Timing(gpu="0", samples_us=[us], host_us=0) for at, us in enumerate(found)}
+        doubts = ["throttled"] if contender == throttled else []
+        return {at: Timing(gpu="0", samples_us=[us], host_us=0, doubts=doubts) for at, us in enumerate(found)}
 
     EnvironmentRecord(timeout_s=1, platform=PLATFORM).write(plan.environment)
     form = Returns(tensors=returns, is_sequence=returns > 1)

@@ -50,9 +50,9 @@ def exported(tmp_path_factory):
     workspace.add("spoilt", ADD_SPEC, {"v1": WRONG}).add("unfinished", ADD_SPEC)
     with contextlib.chdir(workspace.root):
         plan = Workbench(CONFIG).plan()
-        make_up(plan, "add", TIMES, {"v2": {2: 1}})
+        make_up(plan, "add", TIMES, {"v2": {2: 1}}, throttled="v3")
         make_up(plan, "add-in.place")
-        make_up(plan, "spoilt")
+        make_up(plan, "spoilt", throttled="v1")
     command = [
         *module_command(sys.executable, "kernelmill.__main__"),
         "export",
@@ -87,6 +87,10 @@ def test_code_that_fails_its_judging_is_left_out_like_an_unfinished_op(exported)
         "v2.py",
     ]
     assert not list(folder.glob("**/spoilt"))
+
+
+def test_an_exported_op_is_named_if_even_a_losers_time_is_in_doubt(exported):
+    assert exported[1]["in_doubt"] == ["add"]
 
 
 @pytest.mark.parametrize(

@@ -145,11 +145,13 @@ def _export(args: Namespace) -> Outcome:
     lines = [f"{package.name}.{package.signature(op)}" for op in package.ops]
     lines += [f"{op} also needs {', '.join(more)}." for op in package.ops if (more := package.other_imports(op))]
     lines += [f"Left out {op}: {why}" for op, why in done.left_out.items()]
+    if doubted := [op for op, selection in package.ops.items() if selection.has_doubts]:
+        lines.append(f"Provisional: some times that chose the kernels of {', '.join(doubted)} are in doubt.")
     if done.platform.kind != "cuda":
         lines.append("Provisional: these kernels were chosen by counted traffic, and have not run on a GPU.")
     lines.append(f"Next: pip install {folder}")
     data = {"package": package.name, "ops": package.functions, "left_out": done.left_out, "device": done.platform.name}
-    return Outcome("\n".join(lines), data, REJECTED if done.rejected else 0)
+    return Outcome("\n".join(lines), data | {"in_doubt": doubted}, REJECTED if done.rejected else 0)
 
 
 def _status(args: Namespace) -> Outcome:

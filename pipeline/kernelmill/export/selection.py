@@ -22,6 +22,7 @@ class Selection:
     routes: list[dict[str, Any]]  # the fields of runtime.routes.Route
     kernels: dict[str, VersionStory]  # by module
     most_elements: int  # in one input
+    has_doubts: bool = False  # in any of the op's times: a loser may have lost by one
 
 
 def select_from(story: OpStory) -> Selection:
@@ -57,7 +58,8 @@ def select_from(story: OpStory) -> Selection:
     assert returns
     in_workloads = [math.prod(shape) for case in spec.workload_cases for shape in spec.shapes(case).values()]
     most = max(min(_most_judged(field[name]) for name in modules), *in_workloads)
-    return Selection(story, returns, routes, {module: field[name] for name, module in modules.items()}, most)
+    kernels = {module: field[name] for name, module in modules.items()}
+    return Selection(story, returns, routes, kernels, most, summary.has_doubts)
 
 
 def _needs_only_triton(version: VersionStory) -> bool:
