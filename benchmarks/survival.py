@@ -22,8 +22,8 @@ from pathlib import Path
 import psutil
 from workspaces import COMMAND, summary_of
 
+from kernelmill.authoring.scaffold import init
 from kernelmill.bundle import EXAMPLE_OP
-from kernelmill.cli import init
 
 ON_THE_HOST = [*COMMAND, "--config", "container=off"]
 VICTIMS = ("Snakemake", "its group", "any one process", "every process")

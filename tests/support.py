@@ -76,6 +76,15 @@ THREE_ADDS = {"v1": ADD, "v2": edited(ADD, "x + y", "y + x"), "v3": edited(ADD, 
 
 WRONG = edited(ADD, "x + y", "x - y")
 
+# Right, as long as no two calls overlap.
+KEEPS_SCRATCH = edited(
+    ADD,
+    "def solve",
+    "def add",
+    "out = torch.empty_like(x)",
+    "out = BUFFERS.setdefault((n, x.dtype), torch.empty_like(x))",
+) + ("\n\nBUFFERS = {}\n\n\ndef solve(x, y):\n    return add(x, y).clone()\n")
+
 
 def gated(gate):
     """A right kernel whose import says that it has begun, in a file beside `gate`, and waits for `gate` to exist."""
@@ -147,6 +156,18 @@ class Workspace:
         kernelmill = module_command(sys.executable, "kernelmill.__main__")
         device = [f"device={self.device}"] if self.device else []
         return [*self.prefix, *kernelmill, "run", *flags, "--config", *device, *self.config, *config]
+
+    def kernelmill(self, *words, config=()):
+        """Another command than `run`, with the same settings."""
+        settings = ["--config", f"device={self.device}", *self.config, *config]
+        return [*self.prefix, *module_command(sys.executable, "kernelmill.__main__"), *words, *settings]
+
+    def check(self, op, version, *flags, config=()):
+        """What `kernelmill check --json` says."""
+        command = self.kernelmill("check", f"specs/{op}/{version}.py", "--json", *flags, config=config)
+        done = subprocess.run(command, cwd=self.root, capture_output=True, text=True)
+        assert done.returncode in (0, 3) and "Traceback" not in done.stderr, done.stdout + done.stderr
+        return json.loads(done.stdout)
 
     def start(self, *config, flags=()):
         """A run in a session of its own. `printed` is a function that gives its output so far."""

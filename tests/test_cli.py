@@ -1,6 +1,15 @@
+import errno
+import os
+import shutil
+
+import pytest
+
+import kernelmill.cli
 from kernelmill.bundle import SLURM_PROFILE
 from kernelmill.cli import main
+from kernelmill.spec.schema import schema_text
 from kernelmill.workflow.command import snakemake_command
+from support import CHECKOUT
 
 
 def test_init_makes_a_workspace_and_overwrites_nothing(tmp_path, capsys):
@@ -55,3 +64,35 @@ def test_the_cores_in_a_workspaces_own_default_profile_hold_for_that_workspace(t
     assert "--cores" not in snakemake_command([])
     assert "--cores" in snakemake_command(["--workflow-profile", "none"])
     assert "--cores" in snakemake_command([], tmp_path / "another")
+
+
+def test_an_edited_schema_stays_and_one_that_kernelmill_wrote_is_updated(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    schema = tmp_path / "spec.schema.json"
+    shutil.copyfile(CHECKOUT / "tests/records/schema_of_0.1.json", schema)
+    assert main(["init", "."]) == 0 and schema.read_text() == schema_text()
+    schema.write_text(mine := schema_text().replace("kernelmill spec", "our spec"))
+    assert main(["new", "softmax"]) == 0 and schema.read_text() == mine
+    assert "spec.schema.json has been edited" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("writes", [0, 1, 2, 4])
+def test_init_on_a_full_disk_names_the_file_and_can_be_repeated(tmp_path, monkeypatch, capsys, writes):
+    (tmp_path / ".gitignore").write_text("mine\n")
+    left = iter(range(writes))
+
+    def fsync(_):
+        if next(left, None) is None:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        assert main(["init", str(tmp_path)]) == 2
+    assert f"No space left on device: '{tmp_path}" in capsys.readouterr().err
+    assert not list(tmp_path.glob("specs/*")) and (tmp_path / ".gitignore").read_text().startswith("mine\n")
+    assert main(["init", str(tmp_path)]) == 0
+    assert len(list(tmp_path.glob("specs/vector_add/v*.py"))) == 3
+
+
+def test_the_package_offers_main_alone():
+    assert not {"init", "add_slurm_profile", "prune", "run"} & set(vars(kernelmill.cli))

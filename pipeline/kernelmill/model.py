@@ -1,6 +1,16 @@
 """The base of every data model."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, ConfigDict
+
+
+def printable(text: str) -> str:
+    """A Python string may hold a lone surrogate, which neither JSON nor a terminal takes."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+Printable = Annotated[str, AfterValidator(printable)]  # for text that comes from the user's code
 
 
 class Model(BaseModel):

@@ -20,7 +20,7 @@ rule spec:
 rule baselines:
     """Time eager torch, torch.compile and the spec's own baselines."""
     input:
-        spec=rules.spec.output.record,
+        spec=mill.spec_record,
     output:
         record=mill.op_file("baselines"),
     log:
@@ -53,7 +53,7 @@ rule select:
     params:
         command=mill.command,
     shell:
-        "{params.command} select --op {wildcards.op} --spec {input.spec:q} --after {input.after:q} "
+        "{params.command} select --op {wildcards.op} --spec {input.spec:q} --after {input.baselines:q} {input.after:q} "
         "--output {output.record:q} --log {log:q}"
 
 

@@ -43,7 +43,7 @@ def row_loss(logits_ptr, target_ptr, loss_ptr, N, ignore_index, BLOCK_N: tl.cons
     target = tl.load(target_ptr + row)
     loss = 0.0
     if target != ignore_index:
-        # A target that is no class gives NaN, where torch asserts.
+        # A target that is no class reads nothing. An export asserts before it gets here, as torch does.
         picked = tl.load(logits_ptr + row * N + target, (target >= 0) & (target < N), other=float("nan"))
         peak, total = peak_and_total(logits_ptr, row * N, N, BLOCK_N)
         loss = tl.log(total) + (peak - picked.to(tl.float32))

@@ -1,12 +1,9 @@
-"""A split sum in one launch.
+"""A split sum whose last program adds the parts.
 
 Each program stores its part and draws a ticket. Whoever draws the last one adds the parts, always in the same
-order, and sets the counter back for the next call. The counters are shared, so calls must not overlap on several
-streams.
+order. Each call zeroes counters of its own: shared ones would be wrong as soon as two streams overlap.
 Traffic: one read of x. The parts are a few thousandths of that, and stay in the L2.
 """
-
-import functools
 
 import torch
 import triton
@@ -55,7 +52,6 @@ def sum_spans(
         tl.debug_barrier()  # one thread draws the ticket, which has to come after the stores of all
         if tl.atomic_add(tickets_ptr + tl.program_id(0), 1, sem="acq_rel") == splits - 1:
             tl.store(out_ptr + offs_k, sum_tile(parts_ptr, offs_k, K, 0, splits, 1, K, BLOCK_R, UNROLL), offs_k < K)
-            tl.store(tickets_ptr + tl.program_id(0), 0)
 
 
 def as_rows(x, dim):
@@ -80,13 +76,6 @@ def span_for(x, block_k, block_r):
     return block_r * max(triton.cdiv(R, splits * block_r), FEWEST_STEPS)
 
 
-@functools.cache
-def tickets_on(device):
-    """A split sum has fewer tiles than this."""
-    most = PROGRAMS_PER_SM * torch.cuda.get_device_properties(device).multi_processor_count
-    return torch.zeros(most, dtype=torch.int32, device=device)
-
-
 def solve(x, dim):
     x = as_rows(x, dim)
     (K, R), (block_k, block_r) = x.shape, tile_for(x)
@@ -94,6 +83,7 @@ def solve(x, dim):
     span = span_for(x, block_k, block_r)
     grid = triton.cdiv(K, block_k), max(triton.cdiv(R, span), 1)
     parts = x.new_empty(grid[1], K, dtype=torch.float32) if grid[1] > 1 else None
+    tickets = x.new_zeros(grid[0], dtype=torch.int32) if grid[1] > 1 else None
     unroll = FEWEST_STEPS if FEWEST_STEPS * block_r <= R else 1  # keeps that many steps' loads in flight
-    sum_spans[grid](x, out, parts, tickets_on(x.device), K, R, span, *x.stride(), block_k, block_r, unroll)
+    sum_spans[grid](x, out, parts, tickets, K, R, span, *x.stride(), block_k, block_r, unroll)
     return out

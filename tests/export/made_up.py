@@ -1,9 +1,13 @@
 """Records that say that all versions passed, so that a test can export without a run."""
 
+import os
 import subprocess
 import sys
 import textwrap
 
+from kernelmill.devices.interpreter import InterpreterDevice
+from kernelmill.judge.behaviour import behaviour_of
+from kernelmill.judge.rig import Rig
 from kernelmill.records.environment import EnvironmentRecord, Platform
 from kernelmill.records.measurement import Timing
 from kernelmill.records.op import BaselinesRecord, Returns, SelectRecord
@@ -16,7 +20,7 @@ COVERAGE = Coverage(
 )
 
 
-def make_up(plan, name, times=(), configs=(), returns=1, throttled=None):
+def make_up(plan, name, times=(), configs=(), returns=1, throttled=None, scratch=()):
     """`times` are by contender, a list over the workloads. Left out, later versions are faster, and eager is slow."""
     op, times, configs = plan.ops[name], dict(times), dict(configs)
     count = len(op.spec.workloads)
@@ -28,7 +32,8 @@ def make_up(plan, name, times=(), configs=(), returns=1, throttled=None):
 
     EnvironmentRecord(timeout_s=1, platform=PLATFORM).write(plan.environment)
     form = Returns(tensors=returns, is_sequence=returns > 1)
-    op.snapshot.model_copy(update={"returns": form}).write(op.records["spec"])
+    behaviour = behaviour_of(Rig(EnvironmentRecord(timeout_s=60, platform=InterpreterDevice().platform()), op.snapshot))
+    op.snapshot.model_copy(update={"returns": form, "behaviour": behaviour}).write(op.records["spec"])
     BaselinesRecord(op=name, timings={"eager": timings("eager", 1000)}).write(op.records["baselines"])
     for at, version in enumerate(op.versions):
         passed = {"op": name, "version": version.name, "outcome": "passed"}
@@ -36,7 +41,7 @@ def make_up(plan, name, times=(), configs=(), returns=1, throttled=None):
         for record in (
             WriteRecord(**passed, sha256=""),
             RunRecord(**passed),
-            ValidateRecord(**passed, coverage=COVERAGE),
+            ValidateRecord(**passed, coverage=COVERAGE, scratch=list(scratch)),
             TuneRecord(**passed, tuning=Tuning(configs=[{}] * 8)),
             BenchmarkRecord(**passed, timings=timings(version.name, 100 - 10 * at), configs=chosen),
         ):
@@ -47,11 +52,14 @@ def make_up(plan, name, times=(), configs=(), returns=1, throttled=None):
     SelectRecord(op=name, state="end", basis="time", best=ranking[0], ranking=ranking).write(op.records["select"])
 
 
-def run_without_kernelmill(folder, script, *arguments):
+def run_without_kernelmill(folder, script, *arguments, **variables):
     """`folder` holds a package. Returns what the script printed."""
     start = f"import sys\nsys.modules['kernelmill'] = None\nsys.path.insert(0, {str(folder)!r})\n"
     done = subprocess.run(
-        [sys.executable, "-I", "-c", start + textwrap.dedent(script), *arguments], capture_output=True, text=True
+        [sys.executable, "-I", "-c", start + textwrap.dedent(script), *arguments],
+        capture_output=True,
+        text=True,
+        env=os.environ | variables,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

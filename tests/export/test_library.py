@@ -89,3 +89,100 @@ def test_the_llama_block_is_right(folder):
 
 def test_the_readme_names_the_workloads_as_the_specs_do(folder):
     assert "...=1 " not in (folder / "README.md").read_text()
+
+
+ONE_MASK = """
+    import torch, winners
+    from torch.autograd import forward_ad
+    from torch.utils.checkpoint import checkpoint
+    device, mode = sys.argv[1:]
+    winners.use(mode)
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    def drop(x):
+        return winners.dropout(x, 0.1, 7)
+    def dual(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(drop(forward_ad.make_dual(x, x))).tangent
+    ways = [
+        drop,
+        torch.compile(drop, fullgraph=True, backend=backend),
+        lambda x: checkpoint(drop, x, use_reentrant=True),
+        lambda x: checkpoint(drop, x, use_reentrant=False),
+        torch.autocast(device)(drop),
+    ]
+    for dtype in torch.float32, torch.bfloat16:
+        x = (torch.rand(64, 64, device=device) + 1).to(dtype)
+        assert ("torch" in winners.explain(winners.dropout, x, 0.1, 7)) == (mode == "torch")
+        wanted, factors = drop(x), drop(torch.ones_like(x))
+        assert 300 < (wanted == 0).sum() < 520
+        for way in ways:
+            for given in x.clone(), x.t().contiguous().t():
+                torch.manual_seed(len(given.stride()) + given.stride(0))
+                found = way(given.requires_grad_())
+                found.sum().backward()
+                assert found.equal(wanted) and given.grad.equal(factors), way
+        assert torch.func.grad(lambda x: drop(x).sum())(x).equal(factors)
+        assert dual(x).ne(0).equal(wanted != 0)
+"""
+
+
+@pytest.mark.parametrize("mode", ["kernels", "torch"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_seed_gives_one_mask_with_gradients_compiled_or_checkpointed(folder, device, mode):
+    run_without_kernelmill(folder, ONE_MASK, device, mode, TRITON_INTERPRET=str(int(device == "cpu")))
+
+
+def test_a_target_out_of_range_raises_and_an_ignored_one_does_not(folder):
+    script = """
+        import pytest, torch, winners
+        winners.use("kernels")
+        logits = torch.randn(4, 10)
+        def loss(last, ignore_index=-100):
+            target = torch.tensor([0, 9, 3, last])
+            return winners.cross_entropy(logits, target, ignore_index=ignore_index, reduction="sum")
+        torch.testing.assert_close(loss(-100), loss(-1, -1))
+        torch.testing.assert_close(loss(-100), -logits.log_softmax(1)[[0, 1, 2], [0, 9, 3]].sum())
+        for target in 10, -1, 2**32:
+            with pytest.raises(IndexError, match="target holds an index that is out of bounds"):
+                loss(target)
+    """
+    run_without_kernelmill(folder, script, TRITON_INTERPRET="1")
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_target_out_of_range_asserts_there_and_the_host_does_not_wait(folder):
+    script = """
+        import os, pytest, torch, winners
+        winners.use("kernels")
+        logits, good = torch.randn(4, 10, device="cuda"), torch.tensor([0, 9, 3, -100], device="cuda")
+        bad = good.where(good != 3, 10)
+        assert winners.cross_entropy(logits, good, ignore_index=-100, reduction="mean").isfinite()
+        torch.cuda._sleep(10**9)
+        torch.cuda.set_sync_debug_mode("error")
+        winners.cross_entropy(logits, bad, ignore_index=-100, reduction="mean")
+        assert not torch.cuda.current_stream().query()
+        torch.cuda.set_sync_debug_mode("default")
+        with pytest.raises(RuntimeError, match="device-side assert"):
+            torch.cuda.synchronize()
+        os._exit(0)
+    """
+    run_without_kernelmill(folder, script)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_grouped_matmul_compiles_in_every_dtype_and_at_any_size(folder, device):
+    script = """
+        import torch, winners
+        device = sys.argv[1]
+        backend = "inductor" if device == "cuda" else "aot_eager"
+        for dtype in torch.float16, torch.float32:
+            torch.compiler.reset()
+            compiled = torch.compile(winners.grouped_matmul, fullgraph=True, dynamic=True, backend=backend)
+            for rows in range(4, 24, 2):  # more sizes than it would compile for
+                x, weights = torch.randn(rows, 16).to(device, dtype), torch.randn(2, 16, 24).to(device, dtype)
+                ends = torch.tensor([3, rows], dtype=torch.int32, device=device)
+                assert compiled(x, weights, ends).equal(winners.grouped_matmul(x, weights, ends))
+            compiled(x, weights.requires_grad_(), ends).backward(torch.ones_like(x[:, :1]).repeat(1, 24))
+            torch.testing.assert_close(weights.grad[0, :, 0], x[:3].sum(0), rtol=0.01, atol=0.01)
+    """
+    run_without_kernelmill(folder, script, device)

@@ -1,9 +1,14 @@
-"""What the judge cannot work with is the spec's fault, and is named as that."""
+"""The oracle is of the same op. What the judge cannot work with is the spec's fault, and is named as that."""
 
 import pytest
+import torch
 
+from kernelmill.devices.interpreter import InterpreterDevice
 from kernelmill.errors import SpecError
 from kernelmill.judge.reference import Reference
+from kernelmill.judge.rig import Rig
+from kernelmill.judge.trial import Question
+from kernelmill.records.environment import EnvironmentRecord
 from kernelmill.records.op import SpecRecord
 from kernelmill.spec.model import Spec
 
@@ -29,3 +34,30 @@ def test_a_made_value_that_cannot_be_sent_to_the_kernel_is_refused(value):
     )
     with pytest.raises(SpecError, match='make_inputs must give a plain value for "dims"'):
         oracle(source)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "F.rms_norm(x, x.shape)",
+        "torch.rms_norm(x, x.shape, None, None)",
+        "torch.nn.RMSNorm(x.shape, elementwise_affine=False)(x)",
+        "x / (x.square().mean() + torch.finfo(x.dtype).eps).sqrt()",
+        "(x.float() / (x.float().square().mean() + finfo(x.float().dtype).eps).sqrt()).to(x.dtype)",
+        "(x / 0).nan_to_num() / 4",
+    ],
+)
+def test_the_oracle_keeps_the_limits_of_the_cases_dtype(formula, dtype):
+    spec = {"op": "op", "inputs": {"x": {"shape": ["N"]}}, "dtypes": [dtype], "workloads": [{"N": 64}]}
+    source = f"import torch\nimport torch.nn.functional as F\nfrom torch import finfo\nreference = lambda x: {formula}"
+    snapshot = SpecRecord(spec=Spec.model_validate(spec), reference_source=source)
+    rig = Rig(EnvironmentRecord(timeout_s=60, platform=InterpreterDevice().platform()), snapshot)
+    question = Question(rig, rig.spec.workload_cases[0].model_copy(update={"ranges": {"x": "small"}}))
+    ((_, (expected,)),) = question.expectations()
+    torch.testing.assert_close(expected.truth, rig.reference.returned(question.inputs)[0].double(), rtol=0.02, atol=0)
+    assert question.case.ranges == {"x": "small"}
+    (tally,) = question.tally(
+        [torch.nn.functional.rms_norm(question.inputs["x"], [64], eps=0)], probed=True, thorough=True
+    )
+    assert tally.objection

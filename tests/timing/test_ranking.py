@@ -3,7 +3,7 @@ import random
 import pytest
 
 from kernelmill.records.measurement import Timing
-from kernelmill.timing.ranking import Cost, cost_of, front, leaders, rank
+from kernelmill.timing.ranking import Cost, cost_of, front, leaders, rank, scores
 
 
 def costs(spread=0.001, **versions):
@@ -18,8 +18,11 @@ def test_a_workload_counts_by_its_weight_and_not_by_its_length():
     assert rank(costs(a=[1, 1000], b=[2, 800]), [1, 9]) == ["b", "a"]
 
 
-def test_only_workloads_that_all_have_are_compared():
+def test_a_version_cannot_win_or_tie_on_workloads_that_it_lacks():
     assert rank(costs(b=[2], a=[1, 1000]), [1, 1]) == ["a", "b"]
+    field = costs(none=[], half=[1], slow=[5, 50], fast=[5, 10])
+    assert rank(field, [1, 1]) == ["fast", "slow", "half", "none"]
+    assert front(scores(field, [1, 1])) == ["fast"] and "none" not in leaders(field, [1, 1])
 
 
 @pytest.mark.parametrize(

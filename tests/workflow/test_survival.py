@@ -1,8 +1,10 @@
 """Runs that are killed, overlapped or starved of disk. benchmarks/survival.py kills them at random moments."""
 
 import os
+import re
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -115,3 +117,45 @@ def test_a_disk_that_fills_gives_no_verdict_and_loses_nothing(first_run, small_d
     workspace.run()
     assert workspace.verdicts("add") == VERDICTS | {"held": "passed"}
     assert {version for _, version in workspace.new_work()} == {"held", None}
+
+
+@pytest.mark.parametrize("front_end", [["check", "specs/add/held.py"], ["run", "--json"]], ids=lambda words: words[0])
+def test_a_command_that_is_killed_alone_leaves_no_lock(finished, tmp_path, front_end):
+    finished.add("add", ADD_SPEC, {"held": gated(tmp_path / "gate")})
+    command = subprocess.Popen(finished.kernelmill(*front_end), cwd=finished.root, stderr=subprocess.DEVNULL)
+    until((tmp_path / "gate.reached").exists)
+    command.kill()
+    command.wait()
+    assert_unlocked(finished)
+
+
+def test_a_run_whose_output_is_closed_ends(finished, tmp_path):
+    finished.add("add", ADD_SPEC, {"held": gated(tmp_path / "gate")})
+    run = subprocess.Popen(finished.command(), cwd=finished.root, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    until((tmp_path / "gate.reached").exists)
+    run.stdout.close()
+    (tmp_path / "gate").touch()
+    try:
+        run.wait(60)
+    finally:
+        run.kill()
+    assert_unlocked(finished)
+
+
+def assert_unlocked(workspace):
+    """Sooner than the time limit of a kernel that is held would end its job."""
+    prune = [sys.executable, "-m", "kernelmill", "prune"]
+    subprocess.run(prune, cwd=workspace.root, check=True, timeout=25, capture_output=True)
+
+
+def test_a_reference_that_never_returns_is_named_and_tried_once(workspace):
+    spec = ADD_SPEC.replace("reference: torch.add\n", "")
+    run = workspace.add("add", spec, {"v1": ADD}, "def reference(x, y):\n    while True:\n        pass\n").start(
+        "timeout=2"
+    )
+    try:
+        assert run.wait(120) == 1
+    finally:
+        run.kill()
+    assert re.match(r"specs/add/reference.py:[23]: the reference did not return in 20 s", workspace.ops["add"]["error"])
+    assert sum("did not return" in line["result"] for line in workspace.journal) == 1

@@ -66,6 +66,7 @@ class Check(VersionSummary):
         twin = [f"Only comments, layout or names set it apart from {self.same_as}, so they count as one version."]
         lines = [*(figures.in_words for figures in self.workloads), *twin * bool(self.same_as)]
         lines += [f"Tuning: {self.tuning}. The op's log has each config."] if self.tuning else []
+        lines += [wording.scratch(self.scratch)] if self.scratch else []
         names = [figures.workload for figures in self.workloads]
         for number, finding in enumerate(self.findings, 1):
             more = f" More: {pointer(finding.topic)}" if finding.topic != self.help else ""

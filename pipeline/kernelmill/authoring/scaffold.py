@@ -1,7 +1,6 @@
 """Makes workspaces and ops."""
 
 import re
-import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,8 +17,8 @@ from kernelmill.model import Model
 from kernelmill.spec.limits import SOURCE_BYTES, larger_than
 from kernelmill.spec.loader import SPEC_FILE, spec_file
 from kernelmill.spec.model import REFERENCE_FILE, Spec
-from kernelmill.spec.schema import SCHEMA_COMMENT, SCHEMA_FILE, schema_text
-from kernelmill.spec.writer import as_yaml as as_yaml
+from kernelmill.spec.schema import SCHEMA_COMMENT, SCHEMA_FILE, is_edited, schema_text
+from kernelmill.spec.writer import as_yaml
 from kernelmill.workspace.layout import SPECS
 from kernelmill.workspace.plan import demand_workspace, read_source
 
@@ -38,27 +37,27 @@ class Made(Model):
 def init(directory: Path) -> None:
     """Adds the example op, the schema and AGENTS.md to `directory`, which is made if need be.
 
-    Overwrites nothing but an older schema.
+    Overwrites nothing but an older schema. The example comes last and whole, so a failed attempt can be repeated.
     """
     example = directory / SPECS / EXAMPLE_OP.name
     if example.exists():
         raise UsageError(f"{example} exists, so this is a workspace already: use `kernelmill run` there")
-    shutil.copytree(EXAMPLE_OP, example, ignore=shutil.ignore_patterns("__pycache__"), copy_function=shutil.copyfile)
-    write_atomically(example / SPEC_FILE, with_schema({SPEC_FILE: _read(example / SPEC_FILE)}, directory)[SPEC_FILE])
+    files = with_schema(_files_in(EXAMPLE_OP), directory)
     if not (directory / AGENTS).exists():
-        shutil.copyfile(KNOWLEDGE / AGENTS, directory / AGENTS)
-    with (directory / ".gitignore").open("a+", errors="replace") as ignore:
-        ignore.seek(0)
-        present = ignore.read()
-        ignore.write("\n" if present and not present.endswith("\n") else "")
-        ignore.writelines(f"{pattern}\n" for pattern in _IGNORED if pattern not in present.splitlines())
+        write_atomically(directory / AGENTS, _read(KNOWLEDGE / AGENTS))
+    ignore = (directory / ".gitignore").resolve()
+    present = ignore.read_bytes() if ignore.exists() else b""
+    added = [pattern + b"\n" for pattern in map(str.encode, _IGNORED) if pattern not in present.splitlines()]
+    if added:
+        write_atomically(ignore, b"".join([present, b"\n" if present and not present.endswith(b"\n") else b"", *added]))
+    _write_folder(example, files)
 
 
 def add_slurm_profile(directory: Path) -> Path:
     profile = directory / "profiles" / SLURM_PROFILE.name
     if profile.exists():
         raise UsageError(f"{profile} exists: move it away to get a new copy")
-    shutil.copytree(SLURM_PROFILE, profile, copy_function=shutil.copyfile)
+    _write_folder(profile, _files_in(SLURM_PROFILE))
     return profile
 
 
@@ -122,8 +121,9 @@ def write_spec(folder: Path, files: Mapping[str, str]) -> None:
 
 
 def with_schema(files: Mapping[str, str], workspace: Path = Path()) -> dict[str, str]:
-    """Brings the workspace's schema up to date, and returns the files with a comment that leads editors to it."""
-    write_atomically(workspace / SCHEMA_FILE, schema_text())
+    """Updates the workspace's schema unless it has been edited, and returns the files with a comment that names it."""
+    if not is_edited(workspace / SCHEMA_FILE):
+        write_atomically(workspace / SCHEMA_FILE, schema_text())
     return {**files, SPEC_FILE: SCHEMA_COMMENT + files[SPEC_FILE].removeprefix(SCHEMA_COMMENT)}
 
 
@@ -133,13 +133,25 @@ def _demand_vacancy(op: str) -> None:
 
 
 def _make(op: str, files: Mapping[str, str], kernel: str | None, notes: Sequence[str]) -> Made:
-    """The folder appears whole, so a run beside this never sees half an op."""
     folder, files = folder_of(op), {**with_schema(files), **({"v1.py": kernel} if kernel else {})}
-    with tempfile.TemporaryDirectory(prefix=".", dir=SPECS) as scratch:
-        write_spec(Path(scratch, op), files)
-        Path(scratch, op).rename(folder)
+    _write_folder(folder, files)
+    if is_edited(Path(SCHEMA_FILE)):
+        notes = [*notes, f"{SCHEMA_FILE} has been edited, so it stays as it is. Delete it to get the current schema."]
     made = [folder / name for name in files]
     return Made(op=op, files=made, kernel=made[-1] if kernel else None, notes=list(notes))
+
+
+def _write_folder(folder: Path, files: Mapping[str, str]) -> None:
+    """It appears whole or not at all, so a run beside this never sees half an op."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
+        for name, text in files.items():
+            write_atomically(Path(scratch, folder.name, name), text)
+        Path(scratch, folder.name).rename(folder)
+
+
+def _files_in(folder: Path) -> dict[str, str]:
+    return {path.name: _read(path) for path in folder.iterdir() if path.is_file()}
 
 
 def _read(path: Path) -> str:

@@ -13,15 +13,18 @@ import yaml
 
 from kernelmill.container.image import choose_image
 from kernelmill.errors import KernelmillError, SpecError, UsageError
+from kernelmill.process.tree import die_with_parent
 from kernelmill.records.summary import OpSummary, Summary
 from kernelmill.reporting.gather import OpStory, gather
 from kernelmill.reporting.summarise import summarise, summarise_refusal
 from kernelmill.workflow.command import default_config, snakemake_command
 from kernelmill.workflow.focus import FOCUS, Focus
+from kernelmill.workspace.dependencies import python_path
 from kernelmill.workspace.host import find_gpu
 from kernelmill.workspace.layout import Layout
 from kernelmill.workspace.plan import Plan, plan_op, plan_workspace
-from kernelmill.workspace.settings import read_options, settle
+from kernelmill.workspace.settings import read_options, settle, unusual
+from kernelmill.workspace.shown import Variant, choose_shown, shown_plan
 
 Progress = Callable[[str | None], None]  # gets each job's line, and None about once a second in between
 
@@ -53,6 +56,11 @@ class Workbench:
     def plan(self) -> Plan:
         return plan_workspace(self.settings.device, self.settings.key)
 
+    def shown_plan(self) -> Plan:
+        """What the reports should show. It takes the workspace's turn to ask."""
+        choose_shown(self.plan(), Variant(words=unusual(self.options), machine=self.settings.machine))
+        return shown_plan(self.settings.device, self.settings.key)
+
     def story(self, op: str) -> OpStory:
         """Raises SpecError if its spec is refused."""
         return gather(plan_op(self.layout, self.settings.key, op))
@@ -66,6 +74,7 @@ class Workbench:
     def run(self, focus: Focus | None, progress: Progress = lambda _: None, flags: Sequence[str] = ()) -> None:
         """Has Snakemake make the records. Raises KernelmillError, with the cause, if it fails."""
         variables = {"KERNELMILL_IDLE_S": _WARM_S, **os.environ, **({FOCUS: focus.model_dump_json()} if focus else {})}
+        variables |= {"PYTHONPATH": os.pathsep.join(python_path())} if python_path() and self._root != Path() else {}
         command = snakemake_command([*flags, *(["--config", *self.config] if self.config else [])], self._root)
         printed, began = [], datetime.now(UTC)
         with subprocess.Popen(
@@ -75,6 +84,7 @@ class Workbench:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            preexec_fn=die_with_parent,
         ) as snakemake:
             try:
                 for line in _lines(snakemake):
@@ -91,7 +101,8 @@ class Workbench:
         with contextlib.suppress(KernelmillError, OSError):
             summary = Summary.read(self._root / self.layout.summary_json)
             if summary.created >= began:
-                return summary.error or (summary.ops[focus.op].error if focus and focus.op in summary.ops else None)
+                with contextlib.chdir(self._root):
+                    return summary.error or (self.summary(focus.op).error if focus else None)
         return None
 
 

@@ -20,6 +20,6 @@ def offered_by(module: ModuleType) -> Reply:
     if len(configs) > _MOST_CONFIGS:
         return Reply(untuned=f"CONFIGS has {len(configs)} entries, and {_MOST_CONFIGS} is the most")
     try:
-        return Reply(offered=json.loads(json.dumps(configs, default=repr)))
+        return Reply(offered=json.loads(json.dumps(configs, default=repr, ensure_ascii=False).encode()))
     except (TypeError, ValueError) as error:
         return Reply(untuned=f"CONFIGS cannot be written down: {error}")

@@ -86,6 +86,10 @@ class Candidate:
         reply = self.ask(self._load.model_copy(update={"do": "offer"}))
         return reply.offered, reply.untuned
 
+    def scratch(self) -> list[str]:
+        """The tensors that the file keeps between calls. It then forgets its earlier results."""
+        return self.ask(self._load.model_copy(update={"do": "scratch"})).scratch
+
     def finish_trace(self) -> bytes:
         return self.ask(self._load.model_copy(update={"do": "finish_trace"})).trace
 

@@ -2,9 +2,10 @@
 
 import contextlib
 import dis
-import importlib
 from collections.abc import Callable
 from typing import Any
+
+from kernelmill.process.imports import resolve
 
 
 def import_ahead(function: Callable[..., Any]) -> None:
@@ -13,4 +14,4 @@ def import_ahead(function: Callable[..., Any]) -> None:
     for instruction in dis.get_instructions(code) if code else ():
         if instruction.opname == "IMPORT_NAME":
             with contextlib.suppress(Exception):  # the call will fail in its turn, or do without
-                importlib.import_module(instruction.argval)
+                resolve(f"{instruction.argval}:")

@@ -9,7 +9,7 @@ from kernelmill.devices.base import Condition
 from kernelmill.devices.instruments import Round
 from kernelmill.devices.storage import laid_over
 from kernelmill.errors import Rejection, Symptom
-from kernelmill.model import Model
+from kernelmill.model import Model, Printable
 from kernelmill.records.environment import MEMORY_GB, DeviceKind
 from kernelmill.records.listing import Listing
 from kernelmill.records.measurement import Chip, CompiledKernel, Precision, Timer
@@ -60,7 +60,7 @@ class Shared(Model):
 
 
 class Load(Model):
-    do: Literal["prepare", "load", "offer", "finish_trace"] = "load"
+    do: Literal["prepare", "load", "offer", "finish_trace", "scratch"] = "load"
     device: DeviceKind
     timeout_s: float
     memory_gb: float = MEMORY_GB
@@ -110,14 +110,14 @@ Request = TypeAdapter[Order](Annotated[Order, Field(discriminator="do")])
 
 class Failure(Model):
     verdict: Rejection | Literal["machine", "out of time"]
-    reason: str
-    detail: str = ""
+    reason: Printable
+    detail: Printable = ""
     symptom: Symptom = "other"
     doubtful: bool = False
 
 
 class Returned(Model):
-    type: str
+    type: Printable
     dtype: str | None = None
     shape: list[NonNegativeInt] = []
     device: str | None = None
@@ -140,9 +140,10 @@ class Reply(Model):
     launches: NonNegativeInt = 0
     kernels: list[str] = []  # the Triton kernels among them, each once
     turns: Annotated[int, Field(ge=1, le=4096)] = 1  # the calls that it takes for every autotune config to win once
-    configs: str = ""  # those of a "next_config" call
+    configs: Printable = ""  # those of a "next_config" call
     offered: list[Config] = []  # the file's CONFIGS
-    untuned: str | None = None  # why it offers none
+    untuned: Printable | None = None  # why it offers none
+    scratch: list[str] = []  # the tensors that it keeps
     precision: Precision = {}
     pace: Pace | None = None
     round: Round | None = None

@@ -5,7 +5,6 @@ import faulthandler
 import functools
 import importlib.util
 import os
-import pkgutil
 import signal
 import sys
 from collections import Counter
@@ -24,6 +23,7 @@ from kernelmill.candidate.imports import import_ahead
 from kernelmill.candidate.messages import Argument, Invoke, Load, Reply, Request, Series, Shared, Slot, Values
 from kernelmill.candidate.notices import Notices
 from kernelmill.candidate.results import EarlierResults, Taken
+from kernelmill.candidate.scratch import kept_tensors
 from kernelmill.candidate.tampering import Seal
 from kernelmill.candidate.timed_calls import TimedCall, TimedCalls
 from kernelmill.candidate.torch_watch import NoRecordedArithmetic, Watch, torch_namespaces
@@ -36,6 +36,7 @@ from kernelmill.errors import KernelFault
 from kernelmill.inspection import compile_times
 from kernelmill.inspection.describe import describe
 from kernelmill.inspection.tracing import Trace
+from kernelmill.process.imports import resolve, watch_imports
 from kernelmill.process.server import hash_triton
 from kernelmill.process.tree import confine, die_with_parent
 from kernelmill.records.measurement import Precision
@@ -46,6 +47,7 @@ _MODULE = "kernel"
 
 def serve(channel: Connection) -> None:
     confine()
+    watch_imports()
     faulthandler.enable()
     faulthandler.register(SHOW_STACK)
     host, reply = None, Reply()
@@ -86,7 +88,7 @@ class _Host:
         self._earlier, is_first = EarlierResults(), _MODULE not in sys.modules
         # A baseline's imports are trusted to leave the device alone, so they keep no timer waiting.
         with NoRecordedArithmetic(self.device) if self._seal else self._notices.compiling():
-            self._function = pkgutil.resolve_name(load.function) if load.source is None else self._import(load.source)
+            self._function = resolve(load.function) if load.source is None else self._import(load.source)
             if not self._seal:
                 import_ahead(self._function)
         if self._seal:
@@ -97,6 +99,11 @@ class _Host:
 
     def offer(self, _: Load) -> Reply:
         return configs.offered_by(sys.modules[_MODULE])
+
+    def scratch(self, _: Load) -> Reply:
+        self._earlier, self._watch = EarlierResults(), None
+        self.device.drop_fixtures()
+        return Reply(scratch=kept_tensors(self._attached.values()))
 
     def launch(self, request: Invoke) -> Reply:
         with self.device.under(request.condition, self._inputs(request), 0) as inputs:

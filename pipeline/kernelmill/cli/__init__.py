@@ -6,12 +6,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from kernelmill.authoring.scaffold import add_slurm_profile, init
-from kernelmill.cli.commands import COMMANDS, FAILED, REFUSED, prune, run
+from kernelmill.cli.commands import COMMANDS, FAILED, REFUSED
 from kernelmill.cli.parser import make_parser
 from kernelmill.errors import KernelmillError, UsageError
-
-__all__ = ["add_slurm_profile", "init", "main", "prune", "run"]  # users' programs may import these from here
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

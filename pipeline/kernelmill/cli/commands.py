@@ -7,10 +7,10 @@ import shutil
 import subprocess
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from tabulate import tabulate
 
@@ -21,6 +21,7 @@ from kernelmill.authoring.versions import add_version, folder_of
 from kernelmill.authoring.workbench import Workbench
 from kernelmill.errors import UsageError
 from kernelmill.export.command import export
+from kernelmill.process.tree import die_with_parent
 from kernelmill.records.summary import Summary
 from kernelmill.reporting import wording
 from kernelmill.spec.loader import load_spec
@@ -30,11 +31,13 @@ from kernelmill.workflow.focus import Focus
 from kernelmill.workflow.manifest import MANIFEST, Manifest
 from kernelmill.workspace.layout import SPECS, Layout
 from kernelmill.workspace.plan import demand_workspace, read_source, version_files
-from kernelmill.workspace.prune import outdated_folders
+from kernelmill.workspace.prune import delete_records, outdated_folders
 from kernelmill.workspace.settings import NIGHTLY
 from kernelmill.workspace.turn import take_turn
 
 FAILED, REFUSED, REJECTED = 1, 2, 3
+
+_RANDOM = "it is random, and a kernel's draws could not be repeated for its gradient"
 
 
 @dataclass(frozen=True)
@@ -44,25 +47,12 @@ class Outcome:
     status: int = 0
 
 
-def run(flags: Sequence[str], *, nightly: bool = False) -> NoReturn:
-    """Becomes Snakemake, so its signals and its exit status are the command's."""
-    command = snakemake_command(flags)
-    os.execve(command[0], command, _variables(nightly))
-
-
-def prune(days: float, *, dry: bool) -> None:
-    print(_prune(Namespace(older_than=days, dry_run=dry)).text)
-
-
-def _variables(nightly: bool) -> dict[str, str]:
-    return {**os.environ, **({NIGHTLY: "1"} if nightly else {})}
-
-
 def _run(args: Namespace) -> Outcome:
+    command, variables = snakemake_command(args.flags), {**os.environ, **({NIGHTLY: "1"} if args.nightly else {})}
     if not args.json:
-        run(args.flags, nightly=args.nightly)
+        os.execve(command[0], command, variables)  # so Snakemake's signals and exit status are the command's
     before = MANIFEST.stat().st_mtime_ns if MANIFEST.exists() else None
-    status = subprocess.call(snakemake_command(args.flags), env=_variables(args.nightly), stdout=sys.stderr)
+    status = subprocess.call(command, env=variables, stdout=sys.stderr, preexec_fn=die_with_parent)
     summary = None
     if MANIFEST.exists() and MANIFEST.stat().st_mtime_ns != before:  # it says which device the run was for
         summary = Summary.read_if_present(Layout(Manifest.read(MANIFEST).settings.device).summary_json)
@@ -117,7 +107,7 @@ def _check(args: Namespace) -> Outcome:
     if not folder_of(op).is_dir():
         raise UsageError(f"there is no specs/{op}: `kernelmill new {op}` makes it")
     version = file.stem if is_in_place else add_version(op, read_source(file)).stem
-    bench.run(Focus(op=op, version=version), _show_progress)
+    bench.run(Focus(op=op, version=version, force=args.force), _show_progress)
     check = check_of(bench.story(op), version)
     step = next_step(op, bench.summary(op))
     copied = [] if is_in_place else [f"{args.file} is {check.file}."]
@@ -144,14 +134,25 @@ def _export(args: Namespace) -> Outcome:
     package, folder = done.package, shlex.quote(str(args.directory.absolute()))
     lines = [f"{package.name}.{package.signature(op)}" for op in package.ops]
     lines += [f"{op} also needs {', '.join(more)}." for op in package.ops if (more := package.other_imports(op))]
-    lines += [f"Left out {op}: {why}" for op, why in done.left_out.items()]
+    left_out = {op: why for op, why in done.why_not.items() if op not in package.retired}
+    by_torch = {op: done.why_not[op] for op in package.retired}
+    by_torch |= {op: _RANDOM for op, selection in package.ops.items() if selection.needs_torchs_numbers}
+    lines += [
+        f"{package.name}.{package.functions[op]} stays in the package, but runs torch: {why}"
+        for op, why in by_torch.items()
+    ]
+    lines += [f"Left out {op}: {why}" for op, why in left_out.items()]
     if doubted := [op for op, selection in package.ops.items() if selection.has_doubts]:
         lines.append(f"Provisional: some times that chose the kernels of {', '.join(doubted)} are in doubt.")
-    if done.platform.kind != "cuda":
+    if done.platform and done.platform.kind != "cuda":
         lines.append("Provisional: these kernels were chosen by counted traffic, and have not run on a GPU.")
     lines.append(f"Next: pip install {folder}")
-    data = {"package": package.name, "ops": package.functions, "left_out": done.left_out, "device": done.platform.name}
-    return Outcome("\n".join(lines), data | {"in_doubt": doubted}, REJECTED if done.rejected else 0)
+    data = {"package": package.name, "ops": package.functions, "left_out": left_out, "runs_torch": by_torch}
+    return Outcome(
+        "\n".join(lines),
+        data | {"device": done.platform and done.platform.name, "in_doubt": doubted},
+        REJECTED if done.rejected else 0,
+    )
 
 
 def _status(args: Namespace) -> Outcome:
@@ -205,7 +206,7 @@ def _prune(args: Namespace) -> Outcome:
     with take_turn():
         folders = [str(folder) for folder in outdated_folders(args.older_than)]
         for folder in [] if args.dry_run else folders:
-            shutil.rmtree(folder)
+            delete_records(Path(folder))
     count = f"{'Would delete' if args.dry_run else 'Deleted'} {len(folders)} folders of old results."
     lines = [*folders, count] if args.dry_run else [count]
     return Outcome("\n".join(lines), {"folders": folders, "deleted": not args.dry_run})

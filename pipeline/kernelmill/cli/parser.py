@@ -37,6 +37,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     check = command("check", "judge and time one kernel; exits with 3 if it does not pass", settings=True)
     check.add_argument("file", type=Path)
+    check.add_argument("--force", action="store_true", help="judge it again even if it has a verdict")
     check.add_argument("--op", help="for a file outside specs/, which is copied there as the op's next version")
 
     command(

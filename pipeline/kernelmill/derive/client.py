@@ -12,6 +12,7 @@ from pathlib import Path
 from kernelmill.bundle import module_command
 from kernelmill.derive.messages import Answer, AsWorkload, Derived, FromExamples, FromProblem, Request
 from kernelmill.errors import UsageError
+from kernelmill.process.tree import die_with_parent
 
 SECONDS = 180
 
@@ -30,6 +31,7 @@ def derive(job: FromExamples | FromProblem | AsWorkload, tick: Callable[[None], 
             stdout=printed,
             stderr=printed,
             start_new_session=True,
+            preexec_fn=die_with_parent,
         ) as child:
             try:
                 status = _wait(child, tick)

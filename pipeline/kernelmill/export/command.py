@@ -3,6 +3,7 @@
 import keyword
 import re
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from kernelmill.export.destination import check_room, write_package
 from kernelmill.export.interface import parameters_of
 from kernelmill.export.judging import judge_package
 from kernelmill.export.package import Package
+from kernelmill.export.retired import earlier_ops
 from kernelmill.export.selection import Selection, select_from
 from kernelmill.records.environment import EnvironmentRecord, Platform
 
@@ -22,37 +24,39 @@ _TAKEN = ("aten", "inductor", "kernel", "kernelmill", "numpy", "prim", "prims", 
 @dataclass(frozen=True)
 class Exported:
     package: Package
-    platform: Platform
-    left_out: dict[str, str]  # why, by op
+    platform: Platform | None
+    why_not: dict[str, str]  # by op, why the package has no kernel for it
     rejected: list[str]  # those of them whose exported code did not pass
 
 
 def export(bench: Workbench, folder: Path, name: str | None = None, progress: Progress = lambda _: None) -> Exported:
-    """Raises UsageError, and writes nothing there, unless at least one op can be exported."""
+    """Raises UsageError, and writes nothing there, if the package would have no function."""
     name = _checked(name or re.sub(r"[-. ]", "_", folder.resolve().name))
-    plan = bench.plan()
+    check_room(folder, {})
+    plan, earlier = bench.plan(), earlier_ops(folder, name)
+    known = sorted([*plan.ops, *plan.broken])
+    for op in set(bench.options.ops or ()) - set(known):
+        raise UsageError(f'--config ops names "{op}", which is not in specs/')
     ops: dict[str, Selection] = {}
-    left_out: dict[str, str] = {}
-    for op in bench.options.ops or sorted([*plan.ops, *plan.broken]):
-        if op not in {*plan.ops, *plan.broken}:
-            raise UsageError(f'--config ops names "{op}", which is not in specs/')
+    why_not = dict.fromkeys(earlier.keys() - set(known), "it is not in specs/")
+    for op in (op for op in known if op in (bench.options.ops or known) or op in earlier):
         try:
             story = bench.story(op)
             parameters_of(story.plan.spec)
             ops[op] = select_from(story)
         except (SpecError, UsageError) as why:
-            left_out[op] = str(why)
-    _demand_some(ops, left_out, bench)
-    platform = EnvironmentRecord.read(plan.environment).platform
-    package = Package(name, ops, platform)
+            why_not[op] = str(why)
+    _demand_some([*ops, *earlier], why_not, bench)
+    platform = EnvironmentRecord.read(plan.environment).platform if ops else None
+    package = Package(name, ops, platform, earlier)
     check_room(folder, package.files())
-    failed = {op: record for op, record in judge_package(package, bench, progress).items() if not record.passed}
-    for op, record in failed.items():
-        left_out[op] = f"its exported code is {record.outcome}: {record.reason}"
-        del package.ops[op], package.functions[op]
-    _demand_some(package.ops, left_out, bench)
+    records = judge_package(package, bench, progress) if ops else {}
+    failed = {op: record for op, record in records.items() if not record.passed}
+    why_not |= {op: f"its exported code is {record.outcome}: {record.reason}" for op, record in failed.items()}
+    package = Package(name, {op: selection for op, selection in ops.items() if op not in failed}, platform, earlier)
+    _demand_some(package.functions, why_not, bench)
     write_package(folder, package.files())
-    return Exported(package, platform, left_out, list(failed))
+    return Exported(package, platform, why_not, list(failed))
 
 
 def _checked(name: str) -> str:
@@ -63,9 +67,9 @@ def _checked(name: str) -> str:
     return name
 
 
-def _demand_some(ops: dict[str, Selection], left_out: dict[str, str], bench: Workbench) -> None:
+def _demand_some(ops: Collection[str], why_not: dict[str, str], bench: Workbench) -> None:
     if not ops:
-        reasons = [f"\n  {op}: {why}" for op, why in left_out.items()]
+        reasons = [f"\n  {op}: {why}" for op, why in why_not.items()]
         raise UsageError(
             f"nothing to export on {bench.settings.device}; it takes the records of a run with the same settings"
             + "".join(reasons)

@@ -4,9 +4,10 @@ import contextlib
 from pathlib import Path
 
 from kernelmill.errors import DamagedRecord, UsageError
-from kernelmill.export.package import Files
 from kernelmill.files import digest, write_atomically
 from kernelmill.records.base import Record
+
+Files = dict[str, bytes]  # by relative path
 
 _LIST = ".exported.json"
 
@@ -19,7 +20,7 @@ def check_room(folder: Path, files: Files) -> None:
     """Raises UsageError if writing the files would lose something."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file: name a folder to export to")
-    earlier = _earlier(folder)
+    earlier = written_earlier(folder)
     for name in {**earlier, **files}:
         path = folder / name
         if path.exists() and (path.is_dir() or digest(path.read_bytes()) not in earlier.get(name, [])):
@@ -29,7 +30,7 @@ def check_room(folder: Path, files: Files) -> None:
 
 def write_package(folder: Path, files: Files) -> None:
     check_room(folder, files)
-    earlier, hashes = _earlier(folder), {name: [digest(content)] for name, content in files.items()}
+    earlier, hashes = written_earlier(folder), {name: [digest(content)] for name, content in files.items()}
     either = {name: earlier.get(name, []) + hashes.get(name, []) for name in earlier | hashes}
     _Written(files=either).write(folder / _LIST)  # so that an export that is cut short can be taken up
     for name in earlier.keys() - files.keys():
@@ -41,7 +42,7 @@ def write_package(folder: Path, files: Files) -> None:
     _Written(files=hashes).write(folder / _LIST)
 
 
-def _earlier(folder: Path) -> dict[str, list[str]]:
+def written_earlier(folder: Path) -> dict[str, list[str]]:
     try:
         written = _Written.read_if_present(folder / _LIST)
     except DamagedRecord:

@@ -7,17 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from kernelmill.bundle import PACKAGE
+from kernelmill.export.destination import Files
 from kernelmill.export.interface import identifier, parameters_of, schema_of, signature_of
+from kernelmill.export.retired import Retired
 from kernelmill.export.selection import Selection
 from kernelmill.files import digest
 from kernelmill.records.environment import Platform
+from kernelmill.records.op import Behaviour
 from kernelmill.reporting import wording
-from kernelmill.spec.inputs import IntRange, Order, TensorInput
+from kernelmill.spec.inputs import Index, IntRange, Order, TensorInput
 from kernelmill.spec.model import REFERENCE_FILE, Spec
 from kernelmill.templating import templates_in
 from kernelmill.workspace.layout import SNAPSHOT
-
-Files = dict[str, bytes]  # by relative path
 
 _HERE = Path(__file__).parent
 _OWN_NAMES = ("explain", "use")
@@ -25,12 +26,15 @@ _INTERPRETED = "sm_90"  # what versions are compiled for where there is no GPU
 
 
 class Package:
-    """`ops` is by the ops' own names, of which Python may not accept all."""
+    """`ops` is by the ops' own names, of which Python may not accept all. `earlier` are those of the last export."""
 
-    def __init__(self, name: str, ops: Mapping[str, Selection], platform: Platform) -> None:
+    def __init__(
+        self, name: str, ops: Mapping[str, Selection], platform: Platform | None, earlier: Mapping[str, Retired] = {}
+    ) -> None:
         self.name, self.ops, self._platform = name, dict(ops), platform
-        self.functions: dict[str, str] = {}
-        for op in ops:
+        self.retired = {op: retired for op, retired in earlier.items() if op not in ops}
+        self.functions = {op: retired.function for op, retired in earlier.items()}
+        for op in (op for op in ops if op not in earlier):
             self.functions[op] = identifier(op, [*_OWN_NAMES, *self.functions.values()])
         self._templates = templates_in(_HERE / "templates")
         self._templates.filters.update(repr=repr, text=wording.text)
@@ -40,6 +44,8 @@ class Package:
         code = self._runtime() | {"__init__.py": self._render("init.py"), "_ops/__init__.py": b""}
         for op in self.ops:
             code |= self._op_files(op)
+        for retired in self.retired.values():
+            code |= {f"_ops/{retired.function}/{name}": content for name, content in retired.files.items()}
         about = {
             "pyproject.toml": self._render("pyproject.toml", stamp=digest(*code, *code.values())),
             "README.md": self._render("README.md"),
@@ -58,15 +64,6 @@ class Package:
         """The function's parameter for each of the spec's inputs."""
         spec = self.ops[op].story.plan.spec
         return {name: parameter.name for name, parameter in zip(spec.inputs, parameters_of(spec), strict=True)}
-
-    def seeds_torch(self, op: str) -> bool:
-        """Whether the function that is the op's reference calls `manual_seed`."""
-        snapshot = self.ops[op].story.plan.snapshot
-        name = snapshot.spec.reference.removeprefix(f"{REFERENCE_FILE}:")
-        functions = [
-            node for node in ast.parse(snapshot.reference_source or "").body if getattr(node, "name", "") == name
-        ]
-        return any("torch.manual_seed(" in ast.unparse(function) for function in functions)
 
     def other_imports(self, op: str) -> list[str]:
         """What the op imports at once, beyond torch, Triton and the standard library."""
@@ -90,6 +87,7 @@ class Package:
         snapshot = selection.story.plan.snapshot
         spec, parameters = snapshot.spec, parameters_of(snapshot.spec)
         file, _, attribute = spec.reference.rpartition(":")
+        assert self._platform
         capability = int((self._platform.capability or _INTERPRETED).removeprefix("sm_"))
         files = {
             f"{module}.py": version.plan.records["write"].with_name(SNAPSHOT).read_bytes()
@@ -103,11 +101,10 @@ class Package:
             selection=selection,
             parameters=parameters,
             schema=schema_of(parameters, selection.returns),
-            rules=[_rule(spec, name) for name in spec.inputs],
+            rules=[_rule(spec, name, selection.behaviour) for name in spec.inputs],
             axes={axis: _sizes(spec, axis) for axis in spec.limits},
             own_reference=attribute if file else None,
             capability=divmod(capability, 10),
-            seeds_torch=self.seeds_torch(op),
         )
         return {f"_ops/{function}/{name}": content for name, content in files.items()}
 
@@ -115,7 +112,7 @@ class Package:
         return self._templates.get_template(f"{template}.j2").render(**values).encode()
 
 
-def _rule(spec: Spec, name: str) -> str:
+def _rule(spec: Spec, name: str, behaviour: Behaviour) -> str:
     given = spec.inputs[name]
     if not isinstance(given, TensorInput):
         allowed = range(given.bounds[0], given.bounds[1] + 1) if isinstance(given, IntRange) else given.levels
@@ -125,6 +122,8 @@ def _rule(spec: Spec, name: str) -> str:
         "dense": given.layout != "any",
         "order": given.layout.order if isinstance(given.layout, Order) else None,
         "mutated": name in spec.mutates,
+        "bound": given.values.index if name in behaviour.indices and isinstance(given.values, Index) else None,
+        "markers": behaviour.indices.get(name),
     }
     unusual = "".join(f", {trait}={value!r}" for trait, value in traits.items() if value)
     return f"_limits.TensorRule({name!r}, {given.shape!r}{unusual})"

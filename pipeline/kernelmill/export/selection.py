@@ -6,7 +6,7 @@ from typing import Any
 
 from kernelmill.errors import UsageError
 from kernelmill.export.interface import identifier
-from kernelmill.records.op import Returns, SpecRecord
+from kernelmill.records.op import Behaviour, Returns, SpecRecord
 from kernelmill.records.version import ValidateRecord, WriteRecord
 from kernelmill.reporting.gather import OpStory, VersionStory
 from kernelmill.reporting.summarise import summarise
@@ -19,10 +19,20 @@ from kernelmill.workspace.cuda_cpp import needs_more_than_triton
 class Selection:
     story: OpStory
     returns: Returns
+    behaviour: Behaviour
     routes: list[dict[str, Any]]  # the fields of runtime.routes.Route
     kernels: dict[str, VersionStory]  # by module
     most_elements: int  # in one input
     has_doubts: bool = False  # in any of the op's times: a loser may have lost by one
+
+    @property
+    def needs_torchs_numbers(self) -> bool:
+        """Whether it is random, and a kernel's draws could not be repeated for a call that needs gradients."""
+        return bool(self.behaviour.random) and self.behaviour.has_many_answers and not self.behaviour.is_mask
+
+    @property
+    def is_seeded(self) -> bool:
+        return self.behaviour.random == "seeded" or self.behaviour.is_mask
 
 
 def select_from(story: OpStory) -> Selection:
@@ -50,16 +60,17 @@ def select_from(story: OpStory) -> Selection:
                 "module": modules.setdefault(best, identifier(best, ["reference", *modules.values()])),
                 "config": benchmark.configs.get(index),
                 "beats_torch": index not in eager or costs[best].beats(cost_of(eager[index])),
+                "keeps_scratch": bool(field[best].summary.scratch),
             }
         )
     if not routes:
         raise UsageError("no version that needs only torch and Triton was judged on a workload")
-    returns = SpecRecord.read(story.plan.records["spec"]).returns
-    assert returns
+    tried = SpecRecord.read(story.plan.records["spec"])
+    assert tried.returns
     in_workloads = [math.prod(shape) for case in spec.workload_cases for shape in spec.shapes(case).values()]
     most = max(min(_most_judged(field[name]) for name in modules), *in_workloads)
     kernels = {module: field[name] for name, module in modules.items()}
-    return Selection(story, returns, routes, kernels, most, summary.has_doubts)
+    return Selection(story, tried.returns, tried.behaviour, routes, kernels, most, summary.has_doubts)
 
 
 def _needs_only_triton(version: VersionStory) -> bool:

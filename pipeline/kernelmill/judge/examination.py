@@ -63,7 +63,8 @@ class Examination:
         """Returns the workloads' trials."""
         rig, plan = self._rig, self._plan
         with contextlib.ExitStack() as candidate_scope:
-            examiner = Examiner(rig, candidate_scope.enter_context(rig.kernel(self._subject)))
+            candidate = candidate_scope.enter_context(rig.kernel(self._subject))
+            examiner = Examiner(rig, candidate)
             for case in *self._kept, self._small:
                 self._judge(examiner, case, stressed=True)
             for at, case in enumerate(plan.generated, 1 - len(plan.generated)):
@@ -72,6 +73,9 @@ class Examination:
             if plan.extremes:
                 with rig.device.lock.roomy(), self._releasing(), candidate_scope:
                     self._judge_extremes(examiner)
+                    rig.note_scratch(candidate)
+            else:
+                rig.note_scratch(candidate)
         return workloads
 
     def _judge(self, examiner: Examiner, case: Case, *, stressed: bool) -> Trial | None:
@@ -169,6 +173,7 @@ class Examination:
         with rig.kernel(self._subject, "compile") as candidate:
             for case in cases:
                 rig.compile(candidate, case)
+            rig.note_scratch(candidate)
         self._checks.append(f"the bounds of every load and store; {len(cases)} cases compiled for sm_90")
 
     def _compilable(self, cases: Sequence[Case]) -> list[Case]:

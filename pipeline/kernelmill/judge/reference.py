@@ -1,13 +1,13 @@
 """The spec's side of a case: its inputs, what torch returns for them, and the float64 oracle."""
 
 import contextlib
-import pkgutil
+import copy
 import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import torch
 from pydantic import ValidationError
@@ -16,7 +16,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from kernelmill.candidate.messages import Argument, Container, unpack
 from kernelmill.errors import KernelFault, KernelmillError, MachineFault, SpecError
-from kernelmill.judge import values
+from kernelmill.judge import constants, values
+from kernelmill.model import printable
+from kernelmill.process import watchdog
+from kernelmill.process.imports import resolve
 from kernelmill.records.op import SpecRecord
 from kernelmill.spec.case import Case
 from kernelmill.spec.expression import evaluate
@@ -41,6 +44,7 @@ class Outline:
     mutated: list[torch.Tensor]
     flops: int
     least_bytes: int  # each input read once and each output written once
+    asked: constants.Asked  # the dtypes whose limits it has used
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -89,8 +93,16 @@ class Reference:
         source = snapshot.reference_source or ""
         self._guarded("importing it", lambda: exec(compile(source, self._file, "exec"), vars(self._module)))
         self._function = self._guarded(f"looking up {self.spec.reference}", lambda: self._find(self.spec.reference))
+        constants.rebind_finfo(self._module, sys.modules.get(getattr(self._function, "__module__", None) or ""))
+        self._asked: constants.Asked = {}
         self._oracle = getattr(self._module, "oracle", None)
         self.has_check = hasattr(self._module, "check")
+
+    def with_constants_of(self, outline: Outline) -> Self:
+        """The same, but in any precision its eps and other limits of a dtype are those of the outlined call."""
+        pinned = copy.copy(self)
+        pinned._asked = outline.asked
+        return pinned
 
     def inputs(self, case: Case) -> Inputs:
         generator = torch.Generator(self._device).manual_seed(case.seed)
@@ -152,10 +164,11 @@ class Reference:
         return self._operators(inputs).longest_product
 
     def check(self, inputs: Inputs, output: Any, rerun: Callable[..., Any]) -> str | None:
-        reason = self._guarded("check", lambda: self._module.check(tuple(inputs.values()), output, rerun))
+        untimed = watchdog.paused()(rerun)  # the kernel has a limit of its own
+        reason = self._guarded("check", lambda: self._module.check(tuple(inputs.values()), output, untimed))
         if not isinstance(reason, str | None):
             raise SpecError(f"{self._file}: check must return a reason or None, not {reason!r:.80}")
-        return reason
+        return reason and printable(reason)
 
     def _operators(self, inputs: Inputs) -> _Operators:
         operators = _Operators()
@@ -164,7 +177,7 @@ class Reference:
         return operators
 
     def _outline(self, case: Case, inputs: Inputs) -> Outline:
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(display=False) as counter, constants.noting_dtypes() as asked:
             container, tensors = self._run("the reference", self._function, inputs)
         blanks = [torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for tensor in tensors]
         returned = len(blanks) - len(self.spec.mutates)
@@ -175,6 +188,7 @@ class Reference:
             blanks[returned:],
             flops=counter.get_total_flops() if self.spec.flops is None else self._formula(self.spec.flops, case),
             least_bytes=moved if self.spec.bytes is None else self._formula(self.spec.bytes, case),
+            asked=asked,
         )
 
     def _draw(self, name: str, tensor: TensorInput, shape: list[int], case: Case, rng: torch.Generator) -> torch.Tensor:
@@ -208,13 +222,14 @@ class Reference:
     def _find(self, name: str) -> Any:
         if name.startswith(f"{REFERENCE_FILE}:"):
             return getattr(self._module, name.partition(":")[2])
-        return pkgutil.resolve_name(name)
+        return resolve(name)
 
     def _run(self, what: str, function: Callable[..., Any], inputs: Inputs) -> tuple[Container, list[torch.Tensor]]:
         inputs = inputs | {name: inputs[name].clone() for name in self.spec.mutates}
         named = {name: value for name, value in inputs.items() if self.spec.inputs[name].keyword}
         positional = [value for name, value in inputs.items() if name not in named]
-        returned = self._guarded(what, lambda: function(*positional, **named))
+        with constants.recalling(self._asked):
+            returned = self._guarded(what, lambda: function(*positional, **named))
         container, outputs = unpack(returned)
         tensors = outputs + [inputs[name] for name in self.spec.mutates]
         if not tensors or not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
@@ -223,7 +238,8 @@ class Reference:
 
     def _guarded(self, what: str, action: Callable[[], Any]) -> Any:
         try:
-            return action()
+            with watchdog.running():
+                return action()
         except (KernelFault, KernelmillError):  # from `check`, which may call the kernel
             raise
         except (torch.OutOfMemoryError, torch.AcceleratorError) as error:
@@ -234,7 +250,7 @@ class Reference:
             ]
             place = self._place([error.lineno] if isinstance(error, SyntaxError) else lines)
             cause = traceback.format_exception_only(error)[-1].strip().splitlines()[0]
-            raise SpecError(f"{place}: {what} failed: {cause}") from error
+            raise SpecError(f"{place}: {what} failed: {printable(cause)}") from error
 
     def _place(self, lines: list[int | None]) -> str:
         if lines:

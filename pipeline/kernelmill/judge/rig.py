@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ from kernelmill.judge.layouts import DENSE
 from kernelmill.judge.reference import Reference
 from kernelmill.judge.sizes import cost
 from kernelmill.judge.values import UNIT
+from kernelmill.process import watchdog
 from kernelmill.records.environment import DeviceKind, EnvironmentRecord
 from kernelmill.records.measurement import Chip, CompiledKernel, Timing, Work
 from kernelmill.records.op import SpecRecord
@@ -60,6 +62,7 @@ class Rig:
         with self.device.lock.shared():
             self.reference = Reference(snapshot, self.device.torch_device)
         self.exchange = Exchange(self.device, self.spec)
+        self.scratch: set[str] = set()  # what kernels have been seen to keep between calls
         self._separable: dict[str, list[str]] = {}
 
     def only_in(self, dtype: DType) -> "Rig":
@@ -85,7 +88,7 @@ class Rig:
         patience = _PATIENCE if mode == "sanitize" else 1
         candidate = self._candidate(
             patience,
-            file=subject.file,
+            file=re.sub(r'["\\\x00-\x1f]', "_", subject.file),  # Triton copies the name into PTX, between quotes
             source=subject.source,
             mode=mode,
             allow_torch=self.spec.allow_torch,
@@ -108,6 +111,10 @@ class Rig:
         staging = self.stage(case)
         with self.naming(case):
             candidate.ask(staging.request("launch", condition))
+
+    def note_scratch(self, candidate: Candidate) -> None:
+        """After the last call that a candidate gets."""
+        self.scratch.update(candidate.scratch())
 
     def stage(self, case: Case) -> Staging:
         """With no room for results."""
@@ -170,7 +177,8 @@ class Rig:
         large = cost(self.spec, case).elements > _LARGE_ELEMENTS
         with self.device.lock.roomy() if large else self.device.lock.shared():
             yield
-            self.device.synchronize()
+            with watchdog.running():  # the reference may have left work on the device that never ends
+                self.device.synchronize()
             if large:
                 self.device.release_memory()
 

@@ -67,7 +67,7 @@ class Question:
         outputs = [Output(t.dtype, max(summed / max(t.numel(), 1), 1), mixed) for t in self.outline.tensors]
         for chunk in self._chunks():
             seed = case.seed + (chunk.start or 0) + 2**62  # not the stream that the inputs came from
-            yield chunk, expect(rig.reference, chunk.inputs, outputs, seed if probed else None, thorough=thorough)
+            yield chunk, expect(self._reference, chunk.inputs, outputs, seed if probed else None, thorough=thorough)
 
     def tally(self, found: list[torch.Tensor], *, probed: bool, thorough: bool = False) -> list[Tally]:
         tallies, fresh = [Tally() for _ in found], self.expectations(probed=probed, thorough=thorough)
@@ -82,12 +82,13 @@ class Question:
     def _draw(self, case: Case) -> None:
         self.case, self.inputs = case, self._rig.reference.inputs(case)
         self.outline = self._rig.reference.outline(case, self.inputs)
+        self._reference = self._rig.reference.with_constants_of(self.outline)
 
     def _chunks(self) -> Iterator[Chunk]:
         return chunks(self._rig.spec, self._batch_axes, self.case, self.inputs, self.outline)
 
     def _overflows(self) -> bool:
-        reference, dtypes = self._rig.reference, [tensor.dtype for tensor in self.outline.tensors]
+        reference, dtypes = self._reference, [tensor.dtype for tensor in self.outline.tensors]
         return not reference.has_check and any(overflows(reference, chunk.inputs, dtypes) for chunk in self._chunks())
 
 

@@ -1,5 +1,6 @@
 """An estimate of how much of the agent's context the calls have taken, and a hand-over for when that is most of it."""
 
+import itertools
 import math
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from kernelmill.workspace.layout import SPECS
 HAND_OVER = Path("docs", "summarization.md")
 FULL = 0.7
 
+_TITLE = "# Where the work stands"
 _CHARACTERS_PER_TOKEN = 3.5  # code is denser than prose
 
 
@@ -44,9 +46,10 @@ class Usage:
         self._has_warned = True
         return f"\nThese calls have used over {FULL:.0%} of the context budget: call check_context_usage."
 
-    def hand_over(self, standing: str, name: str | None, op: OpSummary | None, signature: str | None) -> None:
+    def hand_over(self, standing: str, name: str | None, op: OpSummary | None, signature: str | None) -> Path:
+        """Replaces an earlier hand-over, and no other file."""
         self._has_warned = self._has_handed_over = True
-        lines = ["# Where the work stands", "", standing, ""]
+        lines = [_TITLE, "", standing, ""]
         if name and op:
             lines += [
                 f"The op is `{name}`, in `{SPECS / name}/`." + (f" A version defines `{signature}`." * bool(signature))
@@ -62,4 +65,7 @@ class Usage:
         lines.append(
             "To carry on in a new conversation, call `get_overview` and `get_current_status`. No work is lost."
         )
-        write_atomically(HAND_OVER, "\n".join(lines) + "\n")
+        paths = (HAND_OVER.with_stem(HAND_OVER.stem + f"-{number}" * (number > 1)) for number in itertools.count(1))
+        path = next(path for path in paths if not path.exists() or path.read_bytes().startswith(_TITLE.encode()))
+        write_atomically(path, "\n".join(lines) + "\n")
+        return path

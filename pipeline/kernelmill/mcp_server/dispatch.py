@@ -90,4 +90,4 @@ def _log(
         append_line(path, call.model_dump_json())
     with turn_if_free() as is_free:  # else the next call or run shows it
         if is_free and after.op:
-            render_reports(bench.plan(), draw=False)
+            render_reports(bench.shown_plan(), draw=False)

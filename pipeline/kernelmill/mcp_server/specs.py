@@ -92,6 +92,7 @@ class OpSpec:
         with (root / "lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # another server may share the workspace
             shutil.rmtree(root / self._folder.parent, ignore_errors=True)
+            (root / self._bench.layout.shown).unlink(missing_ok=True)
             write_spec(root / self._folder, files)
             shutil.copyfile(kernel, root / self._folder / kernel.name)
             bench = self._bench.elsewhere(root)

@@ -10,7 +10,7 @@ from kernelmill.authoring.checking import check_of, failure_in_words, figures_of
 from kernelmill.authoring.versions import add_version, folder_of
 from kernelmill.authoring.workbench import Progress, Workbench
 from kernelmill.errors import UsageError
-from kernelmill.mcp_server.context import FULL, HAND_OVER, Usage
+from kernelmill.mcp_server.context import FULL, Usage
 from kernelmill.mcp_server.specs import Files, OpSpec
 from kernelmill.records.conversation import Conversation
 from kernelmill.records.environment import EnvironmentRecord
@@ -69,8 +69,8 @@ class Tools:
         reply = f"About {usage.tokens} of {usage.budget} tokens ({usage.share:.0%}) have gone into these calls."
         if usage.share <= FULL:
             return reply
-        usage.hand_over(self.standing(), name, self._summary(), self._spec.signature if name else None)
-        return f"{reply}\nWrote {HAND_OVER}. Start a new conversation, and have it read that file."
+        path = usage.hand_over(self.standing(), name, self._summary(), self._spec.signature if name else None)
+        return f"{reply}\nWrote {path}. Start a new conversation, and have it read that file."
 
     @tool()
     def get_overview(self) -> str:

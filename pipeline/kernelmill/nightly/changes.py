@@ -13,6 +13,7 @@ _RETIMINGS = 2
 _MOST_MARKS = 4
 _UNNAMED = {  # circumstances whose values would tell a reader nothing
     "kernel": "the kernel",
+    "imports": "code that it imports",
     "spec": "the spec",
     "tuning": "the tuned configs",
     "card": "another card",

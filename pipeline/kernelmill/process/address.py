@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import importlib.util
 import os
+import site
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,10 +17,10 @@ KEEPER = "_KERNELMILL_KEEPER"  # the variable that names the socket of the run's
 
 # Variables that take effect while Python, torch or Triton start: each setting of them has a server of its own.
 _READ_AT_IMPORT = (
-    "APPTAINER_CONTAINER", "CUDA_VISIBLE_DEVICES", "HOME", "KERNELMILL_", "LD_", "PYTHON", "PYTORCH_", "SLURM_JOB_ID",
-    "TORCH_", "TRITON_",
+    "APPTAINER_CONTAINER", "CUDA_VISIBLE_DEVICES", "HOME", "KERNELMILL_", "LD_", "NVIDIA_TF32_", "PTXAS_", "PYTHON",
+    "PYTORCH_", "SLURM_JOB_ID", "TORCH_", "TORCHDYNAMO_", "TORCHINDUCTOR_", "TRITON_",
 )  # fmt: skip
-_READ_AT_USE = ("KERNELMILL_IMAGE_DIR", "KERNELMILL_LOCK_DIR")
+_READ_AT_USE = ("KERNELMILL_IMAGE_DIR", "KERNELMILL_LOCK_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
 def private_folder() -> Path:
@@ -39,6 +40,11 @@ def keeper_of(environment: Mapping[str, str]) -> str | None:
 def address_for(environment: Mapping[str, str]) -> Path:
     origins = [found.origin for name in ("torch", "triton") if (found := importlib.util.find_spec(name))]
     installed = [f"{origin} {Path(origin).stat().st_mtime_ns}" for origin in origins if origin]
+    # A server holds the modules and the search path of its start, and pip touches the folder that it installs into.
+    installed += [
+        f"{folder} {Path(folder).stat().st_mtime_ns}" for folder in site.getsitepackages() if Path(folder).exists()
+    ]
+    installed += [str(Path(folder).absolute()) for folder in environment.get("PYTHONPATH", "/").split(os.pathsep)]
     names = [name for name in environment if name.startswith(_READ_AT_IMPORT) and name not in _READ_AT_USE]
     settings = sorted(f"{name}={environment[name]}" for name in names)
     code = digest_files(PACKAGE.rglob("*.py"))

@@ -158,11 +158,11 @@ def _live(served: _Served) -> NoReturn:
         with served.control, served.control.makefile("rb") as lines:
             _, (channel, output), _, _ = socket.recv_fds(served.control, 1, 2)
             request = json.loads(lines.readline())
+        sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
         os.dup2(output, 1)
         os.dup2(output, 2)
         os.close(output)
         os.set_inheritable(channel, False)
-        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
         os.chdir(request["cwd"] or served.scratch)
         os.environ.clear()
         os.environ.update(request["environment"])

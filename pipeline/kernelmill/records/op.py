@@ -12,6 +12,7 @@ from kernelmill.spec.model import Spec
 
 State = Literal["start", "write", "evaluation", "end"]
 Basis = Literal["time", "traffic"]
+Randomness = Literal["seeded", "unseeded"]  # by its arguments, or by torch's generator
 
 VERSIONS_NEEDED = 3
 
@@ -23,12 +24,24 @@ class Returns(Model):
     is_sequence: bool
 
 
+class Behaviour(Model):
+    """What calls of the reference have shown, for an export."""
+
+    random: Randomness | None = None
+    has_many_answers: bool = False  # so a kernel's result need not be torch's
+    is_mask: bool = False  # it scales each element of its one tensor by a factor that its scalars decide
+    is_traceable: bool = True  # it runs on tensors that have no values
+    results: dict[str, str] = {}  # their shapes and dtypes by condition, both as Python on the arguments `v`
+    indices: dict[str, list[str | int]] = {}  # by input, what it may hold beside indices: a number, or a scalar's value
+
+
 class SpecRecord(Record):
     """A snapshot, so that an edit during a run cannot change what a result was judged against."""
 
     spec: Spec
     reference_source: str | None = None
     returns: Returns | None = None  # known once the reference has been tried
+    behaviour: Behaviour = Behaviour()
 
 
 class BaselinesRecord(Record):
@@ -43,6 +56,7 @@ class BaselinesRecord(Record):
 class LateFailure(Model):
     verdict: Rejection
     reason: str
+    doubtful: bool = False  # a loaded machine could have caused it
     benchmark: str | None = None  # names the record that it overrules
 
 

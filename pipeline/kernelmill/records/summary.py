@@ -31,6 +31,7 @@ class VersionSummary(Model):
     note: str = ""
     same_as: str | None = None
     sha256: str | None = None  # of the file
+    scratch: list[str] = []  # the tensors that it keeps between calls, such as "int32[528]"
     findings: list[Finding] = []  # the weightiest first
 
 
@@ -71,6 +72,7 @@ class OpSummary(Model):
     absent_baselines: dict[str, str] = {}  # with the reason
     inexact_baselines: dict[str, str] = {}
     allow_torch: list[str] = []
+    settings: str | None = None  # those of its results, if they are not the rest of the summary's
     versions: dict[str, VersionSummary] = {}
     workloads: list[WorkloadSummary] = []
 

@@ -9,7 +9,7 @@ from pydantic import model_validator
 
 from kernelmill.errors import Rejection
 from kernelmill.files import digest
-from kernelmill.model import Model
+from kernelmill.model import Model, Printable
 from kernelmill.records.base import Record
 from kernelmill.records.measurement import Chip, CompiledKernel, Timing, Traffic
 from kernelmill.records.tuning import Tuning
@@ -24,8 +24,10 @@ class VersionRecord(Record):
     op: str
     version: str
     outcome: Verdict | Literal["skipped"]
-    reason: str | None = None  # one line
-    detail: str = ""  # the traceback, or the end of what the kernel printed
+    reason: Printable | None = None  # one line
+    detail: Printable = ""  # the traceback, or the end of what the kernel printed
+    doubtful: bool = False  # a loaded machine could have caused the failure
+    scratch: list[str] = []  # the tensors that the kernel kept from one call to the next, such as "int32[528]"
 
     @property
     def passed(self) -> bool:
@@ -47,8 +49,8 @@ class WriteRecord(VersionRecord):
 
     sha256: str
     structure: str | None = None  # equal for files that are one version
-    title: str = ""  # the first line of its docstring
-    requires: str | None = None
+    title: Printable = ""  # the first line of its docstring
+    requires: Printable | None = None
 
 
 class RunRecord(VersionRecord):

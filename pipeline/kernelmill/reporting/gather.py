@@ -34,7 +34,10 @@ class VersionStory:
     @cached_property
     def summary(self) -> VersionSummary:
         found = self._outcome()
-        return found.model_copy(update={"help": topic_for(found.verdict, found.reason, found.hints)})
+        scratch = sorted({tensor for record in self.records.values() for tensor in record.scratch})
+        return found.model_copy(
+            update={"help": topic_for(found.verdict, found.reason, found.hints), "scratch": scratch}
+        )
 
     def _outcome(self) -> VersionSummary:
         written = self.records.get("write")
@@ -49,7 +52,9 @@ class VersionStory:
             if not record.passed:
                 told = record.model_dump(include={"reason", "hints", "repro"})
                 return known.model_copy(update={"verdict": record.outcome, "stage": stage, **told})
-        return known.model_copy(update={"stage": "select", **dict(self.late_failure)}) if self.late_failure else known
+        if late := self.late_failure:
+            return known.model_copy(update={"stage": "select", "verdict": late.verdict, "reason": late.reason})
+        return known
 
     @property
     def benchmark(self) -> BenchmarkRecord | None:

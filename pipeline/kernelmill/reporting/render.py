@@ -19,6 +19,7 @@ from kernelmill.templating import templates_in
 from kernelmill.workspace.plan import Plan
 
 _HERE = Path(__file__).parent
+_IN_EVERY_LOG = b"[Summary of all ops](summary.md)"
 _UNDRAWN = " without some pictures"
 
 
@@ -55,6 +56,7 @@ def render_reports(plan: Plan, *, draw: bool = True) -> Summary:
     environment = read_if_whole(EnvironmentRecord, plan.environment, faults)
     stories = {name: gather(op) for name, op in plan.ops.items()}
     ops = {name: summarise(story) for name, story in stories.items()}
+    ops |= {name: ops[name].model_copy(update={"settings": words}) for name, words in plan.other_settings.items()}
     ops |= {name: summarise_refusal(why) for name, why in plan.broken.items()}
     summary = Summary(
         device=layout.device,
@@ -75,7 +77,8 @@ def render_reports(plan: Plan, *, draw: bool = True) -> Summary:
         log = pages.get_template("op_log.md.j2").render(name=name, op=ops[name], story=stories.get(name), calls=calls)
         write_atomically(path, log)
     for path in set(layout.reports.glob(layout.op_log("*").name)) - logs.keys():
-        path.unlink()  # its op is gone
+        if _IN_EVERY_LOG in path.read_bytes():  # its op is gone, and it is no file of the user's
+            path.unlink()
     write_atomically(layout.summary_md, pages.get_template("summary.md.j2").render())
     rows = portability(layout, summary, stories)
     write_atomically(layout.portability_md, pages.get_template("portability.md.j2").render(rows=rows))

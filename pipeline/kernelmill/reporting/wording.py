@@ -224,3 +224,11 @@ def change(op: str, entry: Change) -> str:
     return f"{subject}: {entry.what.removesuffix('.')}." + (
         f" Changed since {entry.since}: {causes}." if entry.since else ""
     )
+
+
+def scratch(tensors: Sequence[str]) -> str:
+    listed = ", ".join(tensors[:3]) + (" and others" if tensors[3:] else "")
+    return (
+        f"It keeps scratch state between calls ({listed}), which calls on two streams would share. "
+        "An export runs its calls one after another."
+    )

@@ -1,16 +1,20 @@
 """The JSON Schema of a spec, for editors. It checks each key by itself; only the loader sees how they fit together."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
+from kernelmill.files import digest
 from kernelmill.spec.model import Spec
 from kernelmill.spec.words import BYTES_OF, DTYPE_NAMES, DTYPE_PREFIXES, NUMERAL, SWITCHES
 
 SCHEMA_FILE = "spec.schema.json"  # in the workspace's own folder
 SCHEMA_COMMENT = f"# yaml-language-server: $schema=../../{SCHEMA_FILE}\n"
+
+_UNSEALED = "kernelmill 3ff2154713c57155"  # the schema of release 0.1, which has no seal
 
 
 def _any_case(words: Any) -> str:
@@ -71,4 +75,20 @@ def spec_schema() -> dict[str, Any]:
 
 
 def schema_text() -> str:
-    return json.dumps(spec_schema(), indent=1) + "\n"
+    schema = spec_schema()
+    return json.dumps(schema | {"$comment": _seal(schema)}, indent=1) + "\n"
+
+
+def is_edited(path: Path) -> bool:
+    """Whether the file holds something else than a schema as kernelmill has written it."""
+    try:
+        schema = dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return False
+    except (ValueError, TypeError):
+        return True
+    return bool(schema.pop("$comment", _UNSEALED) != _seal(schema))
+
+
+def _seal(schema: dict[str, Any]) -> str:
+    return f"kernelmill {digest(json.dumps(schema, sort_keys=True))}"

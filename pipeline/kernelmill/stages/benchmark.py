@@ -63,6 +63,7 @@ def _describe(rig: Rig, subject: Subject, workloads: list[int], configs: dict[in
                 for key, listing in reply.listings.items():
                     listing.write(beside, key)
                 compiled[index] = reply.compiled
+            rig.note_scratch(compiler)
     except KernelFault as fault:
         print(f"its kernels could not be described: {fault.reason}")
     return compiled

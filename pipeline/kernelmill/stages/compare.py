@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernelmill.files import digest
 from kernelmill.judge.rig import Rig
 from kernelmill.nightly import history
 from kernelmill.nightly.changes import compare
+from kernelmill.records.dependencies import Dependencies
 from kernelmill.records.measurement import Timing
 from kernelmill.records.night import Circumstances, Figure, OpNight, VersionNight
 from kernelmill.records.op import BaselinesRecord, LateFailure, SelectRecord
@@ -79,13 +81,17 @@ def _version_night(
     )
     timed = BenchmarkRecord.read(path)
     own = {"kernel": written.sha256} | ({"tuning": str(timed.configs)} if timed.configs else {})
+    if loaded := sorted(
+        entry.state for file in path.parent.glob("*.loaded") for entry in Dependencies.read(file).entries
+    ):
+        own["imports"] = digest(*dict.fromkeys(loaded))
     known = VersionNight(verdict="passed", seed=judged.seed, circumstances=own | common)
     tuned = TuneRecord.read_if_present(path.with_name("tune.json"))
     for record in written, RunRecord.read(path.with_name("run.json")), judged, tuned, timed:
         if record and not record.passed:
             return known.model_copy(update={"verdict": record.outcome, "reason": record.reason})
     if late:
-        return known.model_copy(update=dict(late))
+        return known.model_copy(update={"verdict": late.verdict, "reason": late.reason})
     figures = _figures(timed.timings | selection.head_to_head.get(timed.version, {}), eager, labels)
     figures |= {labels[at]: Figure(value=t.ratio, low=t.ratio, high=t.ratio) for at, t in timed.traffic.items()}
     return known.model_copy(update={"figures": figures})

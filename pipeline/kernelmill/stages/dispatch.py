@@ -5,6 +5,8 @@ import os
 import traceback
 from multiprocessing.connection import Connection
 
+from kernelmill.process import watchdog
+from kernelmill.process.imports import noting_imports
 from kernelmill.stages.baselines import time_baselines
 from kernelmill.stages.benchmark import benchmark_version
 from kernelmill.stages.compare import compare_with_history
@@ -36,8 +38,10 @@ def serve(channel: Connection) -> None:
     # and so the candidates, as they are.
     os.putenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     job = Job.model_validate_json(channel.recv_bytes())
+    watchdog.enable(job.settings.reference_timeout_s)
     try:
-        answer = {"done": perform(job, STAGES[job.stage])}
+        with noting_imports(in_image=job.settings.in_image) as loaded:
+            answer = {"done": perform(job, STAGES[job.stage], loaded)}
     except Exception as error:
         traceback.print_exc()
         answer = {"failed": message_of(error)}

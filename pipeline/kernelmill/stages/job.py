@@ -2,24 +2,29 @@
 
 import contextlib
 import json
+import re
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
+from typing import NoReturn
 from urllib.parse import unquote
 
 from kernelmill.errors import KernelmillError, SpecError
 from kernelmill.files import append_line, write_atomically
 from kernelmill.model import Model
 from kernelmill.records.base import Record
+from kernelmill.records.dependencies import Dependencies, Dependency
 from kernelmill.records.environment import EnvironmentRecord
 from kernelmill.records.op import State
 from kernelmill.records.version import RECORD_OF, VersionRecord
 from kernelmill.reporting.help import topic_for
-from kernelmill.workspace.layout import Layout, fault_of
-from kernelmill.workspace.plan import OpPlan, VersionPlan, plan_op
+from kernelmill.spec.model import REFERENCE_FILE
+from kernelmill.workspace.layout import SPECS, Layout, dependencies_of, fault_of
+from kernelmill.workspace.plan import OpPlan, VersionPlan, plan_op, spec_path
 from kernelmill.workspace.settings import Settings
+from kernelmill.workspace.turn import note_failure
 
 
 class Job(Model):
@@ -60,11 +65,13 @@ class Job(Model):
 Stage = Callable[[Job], tuple[Record, str]]  # its record, and the result in a few words
 
 
-def perform(job: Job, stage: Stage) -> str:
+def perform(job: Job, stage: Stage, loaded: Callable[[], list[Dependency]] = list) -> str:
     """Runs the stage, stores its record and adds a line to the journal. Returns a line for the terminal."""
     started, before = time.monotonic(), _state(job)
     try:
         record, result = stage(job)
+        if entries := loaded():
+            Dependencies(entries=entries).write(dependencies_of(job.output))
         record.write(job.output)
     except Exception as error:
         message = message_of(error)
@@ -78,6 +85,25 @@ def perform(job: Job, stage: Stage) -> str:
     if isinstance(record, VersionRecord) and (topic := topic_for(record.outcome, result)):
         result += f"\n  Read: kernelmill explain {topic}"
     return f"{' '.join(filter(None, (job.op, job.version, job.stage)))} ({seconds:.1f} s): {result}"
+
+
+def reference_timeout(job: Job, log: str) -> SpecError:
+    """`log` ends with the judge's stack, the innermost frame first."""
+    assert job.op
+    file, limit_s = SPECS / job.op / REFERENCE_FILE, job.settings.reference_timeout_s
+    line = re.search(rf'{REFERENCE_FILE}", line (\d+)', log.rpartition("Stack (")[2])
+    place = f"{file}:{line[1]}" if line else file if file.exists() else spec_path(job.op)
+    return SpecError(
+        f"{place}: the reference did not return in {limit_s:g} s. If it is only slow, give a larger --config timeout"
+    )
+
+
+def fail_for_good(job: Job, error: KernelmillError) -> NoReturn:
+    """For a failure that takes long, and that Snakemake's retries would only repeat."""
+    write_atomically(fault_of(job.output), str(error))
+    _journal(job, _state(job), f"failed: {error}", job.settings.reference_timeout_s)
+    note_failure(job.output, str(error))
+    raise error from None
 
 
 def message_of(error: Exception) -> str:

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelmill.errors import KernelmillError, Rejection
+from kernelmill.errors import KernelmillError
 from kernelmill.files import digest
 from kernelmill.judge.contest import Contender
 from kernelmill.judge.rig import Rig
@@ -33,7 +33,7 @@ class _Entrant:
 
 def select_best(job: Job) -> tuple[SelectRecord, str]:
     rig = rig_for(job)
-    entrants = [_Entrant(path, BenchmarkRecord.read(path)) for path in job.after]
+    entrants = [_Entrant(path, BenchmarkRecord.read(path)) for path in job.after[1:]]
     holder = _holder(job) if rig.device.has_clock else None
     final = _Final(rig, job, sorted(entrants, key=lambda entrant: _precedence(entrant, holder)))
     if rig.device.has_clock:
@@ -79,14 +79,13 @@ class _Final:
         return {name: costs_of(entrant.benchmark, self.retimed.get(name, {})) for name, entrant in self._field.items()}
 
     def hold(self) -> None:
-        assert self._job.spec
         for name, entrant in list(self._field.items()):
             failure = self._last.failures.get(name) if self._last else None
             if failure and failure.benchmark == entrant.identity:  # or a rare fault would pass on a later try
-                self._drop(name, failure.verdict, failure.reason)
+                self._drop(name, failure)
             elif not all(map(self._rig.can_compare, entrant.benchmark.timings.values())):
                 self._time([self._contender(name)])
-        earlier = BaselinesRecord.read(self._job.spec.with_name("baselines.json"))
+        earlier = BaselinesRecord.read(self._job.after[0])
         while self._field and not self.key:
             chosen = leaders(self.costs, self.weights)
             key = digest(str(earlier.created), *sorted(self._field[name].identity for name in chosen))
@@ -109,12 +108,12 @@ class _Final:
                 self.baselines[name] = contender.timings
                 self.absent |= {name: why_absent(fault)} if fault else {}
             elif fault:
-                self._drop(name, fault.verdict, fault.reason)
+                self._drop(name, LateFailure(verdict=fault.verdict, reason=fault.reason, doubtful=fault.doubtful))
             else:
                 self.retimed[name] = contender.timings
 
-    def _drop(self, name: str, verdict: Rejection, reason: str) -> None:
-        self.failures[name] = LateFailure(verdict=verdict, reason=reason, benchmark=self._field.pop(name).identity)
+    def _drop(self, name: str, failure: LateFailure) -> None:
+        self.failures[name] = failure.model_copy(update={"benchmark": self._field.pop(name).identity})
         self.retimed.pop(name, None)
 
     def _reuse(self, key: str, chosen: list[str]) -> bool:

@@ -1,5 +1,6 @@
 """Snapshots an op's spec and reference, and tries the reference before any kernel is held against it."""
 
+from kernelmill.judge.behaviour import behaviour_of
 from kernelmill.judge.cases import small_case
 from kernelmill.judge.rig import Rig
 from kernelmill.records.op import Returns, SpecRecord
@@ -20,4 +21,4 @@ def snapshot_spec(job: Job) -> tuple[SpecRecord, str]:
             if not rig.reference.has_check:
                 rig.reference.oracle(inputs)
     returns = Returns(tensors=len(outline.outputs), is_sequence=outline.container == "sequence")
-    return plan.snapshot.model_copy(update={"returns": returns}), "the reference works"
+    return plan.snapshot.model_copy(update={"returns": returns, "behaviour": behaviour_of(rig)}), "the reference works"

@@ -49,8 +49,8 @@ def decide(job: Job, previous: VersionRecord, kind: type[Made], work: Callable[[
     try:
         beyond_doubt(rig, attempt)
     except KernelFault as fault:
-        return record(outcome=fault.verdict, reason=fault.reason, detail=fault.detail, **facts)
-    return record(outcome="passed", **facts)
+        return record(outcome=fault.verdict, reason=fault.reason, detail=fault.detail, doubtful=fault.doubtful, **facts)
+    return record(outcome="passed", scratch=sorted(rig.scratch), **facts)
 
 
 def beyond_doubt(rig: Rig, work: Callable[[], Value]) -> Value:

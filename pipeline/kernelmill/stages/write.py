@@ -58,7 +58,7 @@ def inspect_source(source: bytes, file: str) -> dict[str, Any]:
         raise KernelFault("invalid", f"does not parse: {error}") from None
     if not any(name.get_name() == "solve" and (name.is_assigned() or name.is_imported()) for name in names):
         raise KernelFault("invalid", "defines no `solve`: add `def solve(*inputs)` at the top level")
-    title = (ast.get_docstring(tree) or "").partition("\n")[0].rstrip().encode(errors="backslashreplace").decode()
+    title = (ast.get_docstring(tree) or "").partition("\n")[0].rstrip()
     return {"outcome": "passed", "structure": structure, "title": title, "requires": _requires(tree, file)}
 
 

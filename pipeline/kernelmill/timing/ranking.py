@@ -25,6 +25,8 @@ class Cost(NamedTuple):
         return self.high < other.low and self.value * _LEAST_DIFFERENCE <= other.value
 
 
+_UNMEASURED = Cost(math.inf, math.inf, math.inf)
+
 Costs = Mapping[str, Mapping[int, Cost]]  # by version, then by workload
 
 
@@ -46,10 +48,15 @@ def weighted_mean(values: Mapping[int, float], weights: Sequence[float]) -> floa
 
 
 def scores(costs: Costs, weights: Sequence[float]) -> dict[str, Cost]:
-    """Over the workloads on which every version has a cost. Their errors are taken to add up, not to cancel."""
-    common = [index for index in range(len(weights)) if all(index in cost for cost in costs.values())]
+    """Over the workloads of the version that has the most, by weight. One that lacks any of those cannot win.
+
+    The workloads' errors are taken to add up, not to cancel.
+    """
+    fullest = max(costs.values(), key=lambda cost: sum(weights[index] for index in cost), default={})
     return {
-        name: Cost(*(weighted_mean({index: cost[index][part] for index in common}, weights) for part in range(3)))
+        name: Cost(*(weighted_mean({index: cost[index][part] for index in fullest}, weights) for part in range(3)))
+        if fullest.keys() <= cost.keys()
+        else _UNMEASURED
         for name, cost in costs.items()
     }
 
@@ -71,13 +78,14 @@ def front_among(costs: Mapping[str, Cost], met: Collection[str]) -> list[str]:
 def rank(costs: Costs, weights: Sequence[float], met: Collection[str] = ()) -> list[str]:
     """Those that tie for the first place in the order given, then the others by their scores."""
     score = scores(costs, weights)
-    return list(dict.fromkeys([*front_among(score, met), *sorted(costs, key=lambda name: score[name].value)]))
+    others = sorted(costs, key=lambda name: (score[name].value, -len(costs[name])))
+    return list(dict.fromkeys([*front_among(score, met), *others]))
 
 
 def leaders(costs: Costs, weights: Sequence[float]) -> list[str]:
     """The first, the two cheapest, each workload's cheapest, and those so close that noise could have placed them."""
     score = {name: cost.value for name, cost in scores(costs, weights).items()}
-    cheapest = sorted(score, key=score.__getitem__)
+    cheapest = sorted((name for name in score if score[name] < math.inf), key=score.__getitem__)
     close = [name for name in cheapest[:_MOST_CLOSE] if score[name] <= _CLOSE * score[cheapest[0]]]
     by_workload = [{name: cost[at] for name, cost in costs.items() if at in cost} for at in range(len(weights))]
     specialists = [min(field, key=field.__getitem__) for field in by_workload if field]

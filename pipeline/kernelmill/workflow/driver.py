@@ -122,6 +122,7 @@ class Driver:
         if not on_cluster:
             self._share_the_gpu()
         self._hush_scheduler()
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # with its output closed, Snakemake would hang in its logger
         for number in signal.SIGINT, signal.SIGTERM:
             self._end_jobs_on(number)
 

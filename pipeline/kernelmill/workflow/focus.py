@@ -14,6 +14,7 @@ class Focus(Model):
     op: str
     version: str | None = None  # None: all of them
     until: Literal["run", "select"] = "select"
+    force: bool = False  # judge the version again, whatever its records say
 
     @classmethod
     def of_this_run(cls) -> Self | None:

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from kernelmill.errors import KernelmillError, MachineFault
+from kernelmill.process import watchdog
 from kernelmill.process.address import KEEPER
 from kernelmill.process.client import Child
 from kernelmill.process.keeper import call_keeper
-from kernelmill.workspace.turn import join_run
+from kernelmill.workspace.turn import failure_in_this_run, join_run
 
 
 def main() -> int:
@@ -33,6 +34,8 @@ def main() -> int:
     try:
         with join_run():
             args.log.touch()
+            if args.output and (cause := failure_in_this_run(Path(args.output))):
+                raise KernelmillError(cause)
             if args.stage == "report":
                 _report(args.settings)
             elif args.stage == "demand":
@@ -67,7 +70,9 @@ def _delegate(job: dict[str, Any], log: Path, cards: dict[str, str] | None) -> s
                 raise MachineFault("the run that this job belongs to has ended")
             answer: dict[str, str] = json.loads(judge.channel.recv_bytes())
         except (EOFError, ConnectionError):
-            raise MachineFault(f"the judge's process ended with status {judge.wait(10)}; see {log}") from None
+            if (status := judge.wait(10)) == -watchdog.SIGNAL:
+                _give_up_on_reference(job, log)
+            raise MachineFault(f"the judge's process ended with status {status}; see {log}") from None
     if "failed" in answer:
         raise KernelmillError(answer["failed"])
     return answer["done"]
@@ -85,6 +90,12 @@ def _card_for(job: dict[str, Any], cards: dict[str, str]) -> contextlib.Abstract
     return take_card(cards, Layout(job["settings"]["device"]).home_card(job["op"]) if is_timed else None)
 
 
+def _give_up_on_reference(job: dict[str, Any], log: Path) -> None:
+    from kernelmill.stages.job import Job, fail_for_good, reference_timeout
+
+    fail_for_good(stuck := Job.model_validate(job), reference_timeout(stuck, log.read_text(errors="replace")))
+
+
 def _write(job: dict[str, Any]) -> str:
     from kernelmill.stages.job import Job, perform
     from kernelmill.stages.write import write_version
@@ -95,9 +106,9 @@ def _write(job: dict[str, Any]) -> str:
 def _report(settings: dict[str, str]) -> None:
     from kernelmill.reporting.render import render_reports
     from kernelmill.workflow.focus import Focus
-    from kernelmill.workspace.plan import plan_workspace
+    from kernelmill.workspace.shown import shown_plan
 
-    render_reports(plan_workspace(settings["device"], settings["key"]), draw=not Focus.of_this_run())
+    render_reports(shown_plan(settings["device"], settings["key"]), draw=not Focus.of_this_run())
 
 
 def _demand_end(settings: dict[str, str], ops: list[str]) -> None:

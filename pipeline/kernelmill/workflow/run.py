@@ -21,7 +21,9 @@ from kernelmill.workspace.host import INTERPRETER, Gpu
 from kernelmill.workspace.layout import Layout, fault_of, targets_of
 from kernelmill.workspace.plan import Plan, demand_workspace, plan_workspace
 from kernelmill.workspace.repair import repair
-from kernelmill.workspace.settings import read_options, settle
+from kernelmill.workspace.retry import judge_again, retry_doubtful
+from kernelmill.workspace.settings import read_options, settle, unusual
+from kernelmill.workspace.shown import Variant, choose_shown, shown_plan
 from kernelmill.workspace.turn import take_turn
 
 _INSIDE = ("APPTAINER_CONTAINER", "KERNELMILL_IMAGE")  # set if Snakemake itself is in a container
@@ -38,7 +40,7 @@ class Run:
         settings = settle(self._options, gpu, self._image.identity if self._image else None)
         self._night = name_of_night(Layout(settings.device)) if self._options.nightly else None
         self._settings = settings.model_copy(update={"night": self._night})
-        self.plan = self._read_workspace()
+        self.plan = plan_workspace(self._settings.device, self._settings.key)
         self._chosen = self._choose()
         self._ops = {name: op for name, op in self.plan.ops.items() if name in self._chosen}
         self._closed_night: Night | None = None
@@ -52,7 +54,7 @@ class Run:
             self._tidy()
         # Reports have fixed names, so a stamp says whether they are current. Without it Snakemake looks further.
         self.stamp = self.plan.layout.stamp
-        is_current = not self._night and reports_are_current(self.plan, draw=not self._focus)
+        is_current = not self._night and reports_are_current(self._shown(), draw=not self._focus)
         if not (is_current and all(map(os.path.exists, self.records))):
             if dry:
                 self.stamp = self.stamp.with_name("outdated")
@@ -91,7 +93,7 @@ class Run:
         """The exit status, if it is not Snakemake's own."""
         if not succeeded:
             with contextlib.suppress(KernelmillError, OSError):  # the error that led here is the one to show
-                render_reports(self._read_workspace(), draw=not (self._focus or interrupted))
+                render_reports(self._shown(), draw=not (self._focus or interrupted))
         if not self._night or interrupted:
             return None
         threshold = self._settings.threshold_percent
@@ -110,6 +112,12 @@ class Run:
     def _tidy(self) -> None:
         for path in repair(self.plan, self._night):
             _say(f"{path} was damaged, and is made again")
+        self._try_again()
+        focus, variant = self._focus, Variant(words=unusual(self._options), machine=self._settings.machine)
+        if focus and focus.version:
+            choose_shown(self.plan, variant, version=f"{focus.op}/{focus.version}")
+        else:
+            choose_shown(self.plan, variant, whole=self._chosen)
         if self._options.retune:
             self._forget_tuning()
         if not self._options.targets:
@@ -117,6 +125,14 @@ class Run:
         if self._night:
             open_night(self.plan, self._night)
         self.manifest.write(MANIFEST)
+
+    def _try_again(self) -> None:
+        for op in self._ops.values():
+            own = [version for version in op.versions if not self._focus or self._focus.version in (None, version.name)]
+            for name in retry_doubtful(op, own):
+                _say(f"{op.name} {name} is tried once more, in case the machine was to blame")
+            for version in own if self._focus and self._focus.force else ():
+                judge_again(op, version)
 
     def _forget_failed_targets(self) -> None:
         """No job of this run would try them again, so their errors would stay in the reports for good."""
@@ -132,8 +148,8 @@ class Run:
                     self.plan.layout.saved_tuning(op.name, version.name).unlink(missing_ok=True)
                     version.records["tune"].unlink(missing_ok=True)
 
-    def _read_workspace(self) -> Plan:
-        return plan_workspace(self._settings.device, self._settings.key)
+    def _shown(self) -> Plan:
+        return shown_plan(self._settings.device, self._settings.key)
 
     def _choose(self) -> list[str]:
         known = sorted([*self.plan.ops, *self.plan.broken])

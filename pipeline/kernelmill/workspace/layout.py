@@ -41,6 +41,11 @@ class Layout:
         return self.results / "_reports" / "environment.key"
 
     @property
+    def shown(self) -> Path:
+        """Lists the settings in use, and those under which the reports show each op."""
+        return self.results / "_reports" / "shown.json"
+
+    @property
     def open_night(self) -> Path:
         """Holds the name of a nightly run that has not entered the history yet."""
         return self.results / "_reports" / "open_night"
@@ -109,11 +114,17 @@ class Layout:
     def environment(self, key: str) -> Path:
         return self.results / "_environment" / key / "environment.json"
 
+    def op_folder(self, op: str) -> Path:
+        return self.results / op / "_op"
+
+    def version_folder(self, op: str, version: str) -> Path:
+        return self.results / op / version
+
     def op_record(self, op: str, key: str, stage: str) -> Path:
-        return self.results / op / "_op" / key / f"{stage}.json"
+        return self.op_folder(op) / key / f"{stage}.json"
 
     def version_record(self, op: str, version: str, key: str, stage: str) -> Path:
-        return self.results / op / version / key / f"{stage}.json"
+        return self.version_folder(op, version) / key / f"{stage}.json"
 
     def home_card(self, op: str) -> Path:
         """Holds the UUID of the card that times the op, on a host with several."""
@@ -130,6 +141,11 @@ class Layout:
 def targets_of(record: Path) -> Path:
     """Beside any record of the version. It is made on request, and is no part of the version's verdict."""
     return record.with_name("targets.json")
+
+
+def dependencies_of(record: Path) -> Path:
+    """Lists the other code that the record's job loaded, if there was any."""
+    return record.with_suffix(".loaded")
 
 
 def log_of(record: Path) -> Path:

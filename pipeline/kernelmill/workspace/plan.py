@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
@@ -14,6 +14,7 @@ from kernelmill.records.version import stages_for
 from kernelmill.spec.limits import SOURCE_BYTES, larger_than, read_up_to
 from kernelmill.spec.loader import load_spec, spec_file
 from kernelmill.spec.model import REFERENCE_FILE, Spec
+from kernelmill.workspace.dependencies import Surroundings
 from kernelmill.workspace.layout import SPECS, Layout
 
 OP_NAME = r"[A-Za-z0-9][A-Za-z0-9_.+-]*"
@@ -59,6 +60,7 @@ class Plan:
     environment: Path
     ops: dict[str, OpPlan]
     broken: dict[str, str]  # why an op's spec was refused
+    other_settings: dict[str, str] = field(default_factory=dict)  # in words, for ops planned with other settings
 
     @property
     def key(self) -> str:
@@ -100,18 +102,21 @@ def plan_op(layout: Layout, environment_key: str, op: str) -> OpPlan:
     spec = load_spec(folder)
     notes = {entry.file: entry.note for entry in spec.versions}
     snapshot = SpecRecord(spec=spec.model_copy(update={"versions": []}), reference_source=_reference_source(folder))
-    op_key = digest(environment_key, spec_key(snapshot))
+    now, own = Surroundings(), layout.op_folder(op)
+    op_key = now.current_key(own, digest(environment_key, spec_key(snapshot)), ["spec"])
 
     versions = []
     for source in version_files(folder, list(notes)):
         text = _read(source)
         content = digest(text)
-        folder_name, key = _folder_name(source), digest(op_key, content)
-        records = {stage: layout.version_record(op, folder_name, key, stage) for stage in stages_for(text)}
+        folder_name, stages = _folder_name(source), stages_for(text)
+        key = now.current_key(layout.version_folder(op, folder_name), digest(op_key, content), stages)
+        records = {stage: layout.version_record(op, folder_name, key, stage) for stage in stages}
         versions.append(VersionPlan(source.stem, source, notes.get(source.name, ""), content, records))
 
-    field_key = digest(op_key, *(str(version.records["write"]) for version in versions))
-    keys = {"spec": op_key, "baselines": op_key, "select": field_key}
+    baselines_key = now.current_key(own, op_key, ["baselines"], mark="b")
+    field_key = digest(baselines_key, *(str(version.records["write"]) for version in versions))
+    keys = {"spec": op_key, "baselines": baselines_key, "select": field_key}
     return OpPlan(op, snapshot, versions, {stage: layout.op_record(op, key, stage) for stage, key in keys.items()})
 
 

@@ -14,6 +14,7 @@ from kernelmill.files import digest, digest_files
 from kernelmill.model import Model
 from kernelmill.records.environment import MEMORY_GB, DeviceKind
 from kernelmill.records.measurement import Timer
+from kernelmill.workspace.dependencies import python_path
 from kernelmill.workspace.host import INTERPRETER, Gpu, label_of, software
 
 # The code that can change a record.
@@ -21,6 +22,17 @@ _JUDGE_PACKAGES = ("candidate", "devices", "inspection", "judge", "spec", "stage
 _JUDGE = (*(f"{package}/**/*.py" for package in _JUDGE_PACKAGES), "workspace/cuda_cpp.py", "workspace/structure.py")
 _GPU_TIMEOUT_S, _INTERPRETER_TIMEOUT_S = 15, 30  # a hang holds up everyone on a GPU, and for twice this long
 _THRESHOLD_PERCENT = 5.0
+
+# The variables that change compiled code, its arithmetic or its time. One of Triton's counts unless it is known not to.
+_COMPILER_VARIABLES = (
+    "CUBLAS", "CUDA_LAUNCH_BLOCKING", "DISABLE_FAST_REDUCTION", "DISABLE_LLVM_", "DISABLE_MMA_", "DISABLE_PTXAS_",
+    "LLVM_", "NVCC_", "NVIDIA_TF32_", "PTXAS_", "TORCH_ALLOW_TF32_", "TORCH_CUDA_ARCH_", "TORCHDYNAMO_",
+    "TORCHINDUCTOR_", "TRITON_",
+)  # fmt: skip
+_HARMLESS_VARIABLES = (
+    "TORCHINDUCTOR_CACHE_DIR", "TORCHINDUCTOR_COMPILE_THREADS", "TRITON_ALWAYS_COMPILE", "TRITON_CACHE_DIR",
+    "TRITON_DUMP_DIR", "TRITON_HOME", "TRITON_INTERPRET", "TRITON_KERNEL_DUMP", "TRITON_PRINT_AUTOTUNING",
+)  # fmt: skip
 
 NIGHTLY = "_KERNELMILL_NIGHTLY"  # how --nightly gets here: a second --config would replace the first
 
@@ -68,7 +80,14 @@ class Settings(Model):
     timer: TimerChoice = "auto"
     night: str | None = None
     threshold_percent: float = _THRESHOLD_PERCENT
+    in_image: bool = False
+    machine: str = ""  # a hash of the hardware and the software
     key: str  # of all that results depend on outside specs/
+
+    @property
+    def reference_timeout_s(self) -> float:
+        """For one import or call of the spec's own code, which also has to run in float64."""
+        return max(4 * self.timeout_s, 20)
 
 
 def read_options(config: Mapping[str, Any]) -> Options:
@@ -90,6 +109,20 @@ def read_options(config: Mapping[str, Any]) -> Options:
     return options
 
 
+def unusual(options: Options) -> str:
+    """In words, the settings that results depend on and that are not the defaults."""
+    chosen = options.model_dump(
+        include={"timeout", "memory", "seed", "timer", "container", "image", "base"}, exclude_defaults=True
+    )
+    named = chosen | compiler_variables(os.environ)
+    return " ".join(f"{name}={value:g}" if type(value) is float else f"{name}={value}" for name, value in named.items())
+
+
+def compiler_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    names = [name for name in environment if name.startswith(_COMPILER_VARIABLES) and name not in _HARMLESS_VARIABLES]
+    return {name: environment[name] for name in sorted(names)}
+
+
 def settle(options: Options, gpu: Gpu | None, image: str | None = None) -> Settings:
     """`image` is the container's identity; None on the host."""
     device = options.device or (label_of(gpu.name) if gpu else INTERPRETER)
@@ -97,8 +130,8 @@ def settle(options: Options, gpu: Gpu | None, image: str | None = None) -> Setti
     hardware = f"{gpu.name} {gpu.driver}" if gpu and on_gpu else ""
     timeout_s = float(options.timeout or (_GPU_TIMEOUT_S if on_gpu else _INTERPRETER_TIMEOUT_S))
     judge = digest_files(path for pattern in _JUDGE for path in PACKAGE.glob(pattern))
-    programs = image or repr(software())
-    key = digest(judge, hardware, programs, repr(timeout_s), repr(options.memory), repr(options.seed), options.timer)
+    machine, programs = digest(judge, hardware), f"{image} {python_path()}" if image else repr(software())
+    chosen = repr((timeout_s, options.memory, options.seed, options.timer, compiler_variables(os.environ)))
     return Settings(
         device=device,
         kind="cuda" if on_gpu else "interpreter",
@@ -107,5 +140,7 @@ def settle(options: Options, gpu: Gpu | None, image: str | None = None) -> Setti
         seed=options.seed,
         timer=options.timer,
         threshold_percent=options.threshold,
-        key=key,
+        machine=digest(machine, repr(software())),
+        in_image=image is not None,
+        key=digest(machine, programs, chosen),
     )

@@ -6,15 +6,17 @@ Snakemake's own locks will not do: they outlive a killed run, and the first of t
 import contextlib
 import fcntl
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 from kernelmill.errors import MachineFault
-from kernelmill.files import write_atomically
+from kernelmill.files import digest, write_atomically
 
 FOLDER = Path(".snakemake", "kernelmill")
+_FAILURES = FOLDER / "failures"
 _RUN = "_KERNELMILL_RUN"  # the variable that tells a job which run it belongs to
 
 
@@ -23,6 +25,7 @@ def take_turn() -> IO[str]:
     FOLDER.mkdir(parents=True, exist_ok=True)
     turn = _hold("turn.lock", fcntl.LOCK_EX, "another run in this workspace")
     with _hold("jobs.lock", fcntl.LOCK_EX, "the jobs of a run that was killed"):
+        shutil.rmtree(_FAILURES, ignore_errors=True)
         os.environ[_RUN] = os.urandom(8).hex()
         write_atomically(FOLDER / "run", os.environ[_RUN])
     return turn
@@ -49,6 +52,16 @@ def join_run() -> IO[str]:
         share.close()
         raise MachineFault("the run that this job belongs to has ended, and another has begun")
     return share
+
+
+def note_failure(output: Path, cause: str) -> None:
+    """The job that makes `output` is not to be tried again in this run."""
+    write_atomically(_FAILURES / digest(str(output)), cause)
+
+
+def failure_in_this_run(output: Path) -> str | None:
+    path = _FAILURES / digest(str(output))
+    return path.read_text() if path.exists() else None
 
 
 def _hold(name: str, mode: int, rival: str) -> IO[str]:

@@ -111,6 +111,9 @@ class CudaDevice(Device):
             return conditions.relocated(tensors, condition)
         return super().under(condition, tensors, host_s)
 
+    def drop_fixtures(self) -> None:
+        conditions.drop_fixtures()
+
     def is_recording(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
 

@@ -74,3 +74,8 @@ def arriving_late(tensors: Tensors, host_s: float, *, loaded: bool) -> Iterator[
 def _fixtures() -> tuple[torch.cuda.Stream, torch.cuda.Stream, torch.Tensor]:
     # The caller goes first whenever two streams are ready; its priority also keeps it out of a kernel's own pool.
     return torch.cuda.Stream(priority=-1), torch.cuda.Stream(), torch.ones(2**23, device="cuda").neg_()
+
+
+def drop_fixtures() -> None:
+    _region.cache_clear()
+    _fixtures.cache_clear()

@@ -2,26 +2,33 @@
 
 The public one hands a call that needs gradients or autocast to the reference, whose steps autograd and torch.compile
 then see. All other calls go to the private one, which they do not look into, and which picks by the actual sizes.
+A seeded op takes other ways, on all of which a seed gives the same result.
 """
 
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
 from kernelmill.export.runtime.limits import Limits, Outside, ScalarRule, TensorRule, check_size
+from kernelmill.export.runtime.opaque import Opaque
 from kernelmill.export.runtime.routes import Route, is_as_wide, nearest
+from kernelmill.export.runtime.seeds import differentiate_mask, keeping_generators
+from kernelmill.export.runtime.streams import in_turn, obstacle
 
 Mode = Literal["fastest", "kernels", "torch"]
 
 OTHER_TYPES = "torch: an argument has another type than the spec's"
 
+_NO_WINNER = "the op had no winner when it was last exported"
 _MOST_REMEMBERED = 4096
+_FEWEST_SEEDS = 2**16
 _mode: Mode = "fastest"
 
 
@@ -38,6 +45,8 @@ class _Choice:
     words: str
     kernel: Callable[..., Any] | None = None  # None: torch
     scalars: dict[str, Any] | None = None
+    index_ranges: Sequence[tuple[int, int, list[int]]] = ()
+    keeps_scratch: bool = False
 
 
 @dataclass
@@ -46,11 +55,15 @@ class Operator:
     schema: str
     reference: Callable[..., Any]
     limits: Limits
-    routes: Sequence[Route]
+    routes: Sequence[Route]  # none: it runs torch, whatever the mode
     capability: tuple[int, int]
     most_elements: int
     keywords: Sequence[str] = ()  # the inputs that are passed by name
-    seeds_torch: bool = False  # whether the reference does
+    seeds_torch: bool = False  # the reference is random, and its arguments decide the draws
+    is_mask: bool = False  # it is seeded, and only scales the elements of its one tensor, as dropout does
+    needs_torchs_numbers: bool = False  # it is random in another way, so a kernel's draws would have no gradient
+    is_traceable: bool = True
+    results: Callable[[Sequence[Any]], list[tuple[list[int], torch.dtype]] | None] = lambda _: None
 
     def __post_init__(self) -> None:
         package, _, name = self.module.split(".")
@@ -62,12 +75,18 @@ class Operator:
         self._library.impl(f"_{name}", self._inner, "CompositeExplicitAutograd")
         torch.library.register_fake(f"{package}::_{name}", self._outline, lib=self._library)
         self._private = getattr(getattr(torch.ops, package), f"_{name}").default
+        if self.is_mask:
+            self._masked = next(at for at, rule in enumerate(self.limits.inputs) if isinstance(rule, TensorRule))
+            differentiate_mask(self._private, self._masked, self._library)
+        elif self.seeds_torch or not self.is_traceable:
+            self._opaque = Opaque(self._library, name, self.schema, self._on_copies, self._outline_on_copies)
 
     def explain(self, *values: Any) -> str:
-        return f"torch: {why}" if (why := _needs_torch(values)) else self._choose(values).words
+        why = None if self.is_mask else _needs_torch(values)
+        return f"torch: {why}" if why else self._choose(self._in_one_layout(values)).words
 
     def by_torch(self, *values: Any) -> Any:
-        with _keeping_generators() if self.seeds_torch else contextlib.nullcontext():
+        with keeping_generators() if self.seeds_torch else contextlib.nullcontext():
             return self._apply(self.reference, values)
 
     def with_other_types(self, *values: Any) -> Any:
@@ -76,32 +95,115 @@ class Operator:
         return self.by_torch(*values)
 
     def _allow_torch(self, words: str) -> None:
-        if _mode == "kernels":
+        if _mode == "kernels" and self.routes:
             why = words.removeprefix("torch: ")
             raise ValueError(f"{self.module.rpartition('.')[2]} has no kernel for this call: {why}")
 
     def _outer(self, *values: Any) -> Any:
-        return self.by_torch(*values) if _needs_torch(values) else self._private(*values)
+        if self.is_mask:
+            return self._mask(values)
+        why = _needs_torch(values)
+        if self.needs_torchs_numbers and why:
+            self._allow_torch(f"it is random, and {why}")
+        elif self.needs_torchs_numbers and not self.seeds_torch and _mode != "kernels":
+            return self.by_torch(*values)  # torch.compile has to see that it draws
+        if not why:
+            return self._private(*values)
+        is_traced = any(map(is_fake, _tensors(values)))
+        if is_traced and (self.seeds_torch or not self.is_traceable):
+            return self._by_opaque_torch(values)
+        return self.by_torch(*self._in_one_layout(values))
 
-    def _inner(self, *values: Any) -> Any:
-        choice = self._choose(values)
+    def _mask(self, values: Sequence[Any]) -> Any:
+        x = values[self._masked]
+        if x.layout != torch.strided or x.is_nested:
+            return self.by_torch(*values)
+        if not (_has_tangent(x) or torch._C._are_functorch_transforms_active()):
+            return self._private(*values)
+        with torch._C._DisableFuncTorch():  # neither can use the operator's own backward
+            ones = torch.ones(x.shape, dtype=x.dtype, device=x.device)
+            factors = self._private(*values[: self._masked], ones, *values[self._masked + 1 :])
+        return x * factors
+
+    def _by_opaque_torch(self, values: Sequence[Any]) -> Any:
+        changed = self._changed(values)
+        found = self._opaque(*self._copying(values))  # what autograd saves must not be what is changed below
+        count = len(found) - len(changed)
+        for tensor, new in zip(changed, found[count:], strict=True):
+            tensor.copy_(new)
+        return self._packed(found[:count])
+
+    def _on_copies(self, *values: Any) -> list[torch.Tensor]:
+        """The reference's results, then what it has made of the inputs that it changes."""
+        own = self._in_one_layout(self._copying(values))
+        return [self._blank_like(each).copy_(each) for each in (*_listed(self.by_torch(*own)), *self._changed(own))]
+
+    def _outline_on_copies(self, *values: Any) -> list[torch.Tensor]:
+        return [*_listed(self._outline(*values)), *map(self._blank_like, self._changed(values))]
+
+    def _inner(self, *given: Any) -> Any:
+        values = self._in_one_layout(given)
+        choice, device = self._choose(values), _tensors(values)[0].device
         if not choice.kernel:
             self._allow_torch(choice.words)
-            return _map(self.by_torch(*values), functools.partial(self._as_promised, values))
-        rules, first = self.limits.inputs, _tensors(values)[0]
+            return _map(self.by_torch(*values), functools.partial(self._as_promised, given))
+        rules = self.limits.inputs
         exact = [(choice.scalars or {}).get(rule.name, value) for rule, value in zip(rules, values, strict=True)]
-        with torch.cuda.device(first.device) if first.is_cuda else contextlib.nullcontext():
-            result = _map(self._apply(choice.kernel, exact), functools.partial(self._as_promised, values))
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            for at, bound, markers in choice.index_ranges:
+                from kernelmill.export.runtime.indices import check_indices  # it needs Triton, which a Mac lacks
+
+                check_indices(rules[at].name, values[at], bound, markers)
+            if choice.keeps_scratch:
+                with in_turn(device) as results:
+                    results += _listed(result := self._apply(choice.kernel, exact))
+            else:
+                result = self._apply(choice.kernel, exact)
+            result = _map(result, functools.partial(self._as_promised, given))
         for tensor in self._changed(values):  # so that autograd refuses to use what it has saved of it
             if not tensor.is_inference():
                 torch.autograd.graph.increment_version(tensor)
         return result
 
     def _outline(self, *values: Any) -> Any:
-        if self.seeds_torch:  # or torch.compile would compile again for each seed
-            ranges = [rule.allowed if isinstance(rule, ScalarRule) else None for rule in self.limits.inputs]
-            values = tuple(r[0] if isinstance(r, range) else value for r, value in zip(ranges, values, strict=True))
-        return _map(self.by_torch(*values), self._blank_like)
+        """Blanks like the results. The reference knows best, but it may read values, or be stricter without them."""
+        if self.is_traceable:
+            try:
+                return _map(self.by_torch(*self._with_any_seed(values)), self._blank_like)
+            except Exception:
+                if self.results(values) is None:
+                    raise
+        if (results := self.results(values)) is None:
+            return _map(self.by_torch(*values), self._blank_like)
+        first = _tensors(values)[0]
+        return self._packed([self._blank_like(first.new_empty(shape, dtype=dtype)) for shape, dtype in results])
+
+    def _with_any_seed(self, values: Sequence[Any]) -> Sequence[Any]:
+        """Or torch.compile would compile again for each seed. A small range may be a size, and stays."""
+        ranges = [rule.allowed if isinstance(rule, ScalarRule) else None for rule in self.limits.inputs]
+        is_seed = [self.seeds_torch and isinstance(each, range) and each[-1] >= _FEWEST_SEEDS for each in ranges]
+        return [each[0] if each and seed else value for each, seed, value in zip(ranges, is_seed, values, strict=True)]
+
+    def _in_one_layout(self, values: Sequence[Any]) -> Sequence[Any]:
+        """Which element gets which random number may depend on the strides, and on the alignment."""
+        if not self.seeds_torch:
+            return values
+
+        def laid_out(rule: TensorRule | ScalarRule, value: Any) -> Any:
+            if not isinstance(rule, TensorRule) or rule.mutated or value.layout != torch.strided:
+                return value
+            is_dense = value.permute(self._order_for(value.ndim)).is_contiguous() and not value.storage_offset()
+            return value if is_dense else self._blank_like(value).copy_(value)
+
+        return list(map(laid_out, self.limits.inputs, values))
+
+    def _copying(self, values: Sequence[Any]) -> list[Any]:
+        changed = list(map(id, self._changed(values)))
+        return [value.clone() if id(value) in changed else value for value in values]
+
+    def _packed(self, results: list[torch.Tensor]) -> Any:
+        """As the schema returns them."""
+        return tuple(results) if results[1:] or self.schema.endswith("[]") else next(iter(results), None)
 
     def _choose(self, values: Sequence[Any]) -> _Choice:
         key = (_mode, *map(_traits, values))
@@ -113,12 +215,18 @@ class Operator:
             except Outside as why:
                 choice = _Choice(f"torch: {why}")
             self._choices[key] = choice
+        if choice.keeps_scratch and (hindrance := obstacle(_tensors(values)[0].device)):
+            return _Choice(f"torch: {hindrance}")
         return _Choice("torch: an input that it changes overlaps another") if self._overlaps(values) else choice
 
     def _decide(self, values: Sequence[Any]) -> _Choice:
+        if not self.routes:
+            raise Outside(_NO_WINNER)
         if _mode == "torch":
             raise Outside('use("torch") was called')
         if _mode == "fastest":
+            if self.needs_torchs_numbers:
+                raise Outside("it is random, and only torch's draws can be repeated with gradients")
             self._check_device(_tensors(values)[0].device)
             check_size(_tensors(values), self.most_elements)
         call = self.limits.place(values)
@@ -128,11 +236,13 @@ class Operator:
                 raise Outside(f"no workload has a dtype as wide as {call.dtype}")
             if not route.beats_torch:
                 raise Outside("it was as fast or faster on the nearest workload")
-        file = importlib.import_module(f"{self.module}.{route.module}")
-        if route.config is None or route.dtype != call.dtype:
-            return _Choice(route.version, file.solve, call.scalars)
-        config = file.CONFIGS[route.config]
-        return _Choice(f"{route.version} with {config}", functools.partial(file.solve, config=config), call.scalars)
+        with in_turn(_tensors(values)[0].device) if route.keeps_scratch else contextlib.nullcontext():
+            file = importlib.import_module(f"{self.module}.{route.module}")  # which may make the buffers
+        words, kernel = route.version, file.solve
+        if route.config is not None and route.dtype == call.dtype:
+            config = file.CONFIGS[route.config]
+            words, kernel = f"{words} with {config}", functools.partial(kernel, config=config)
+        return _Choice(words, kernel, call.scalars, self.limits.index_ranges(call), route.keeps_scratch)
 
     def _check_device(self, device: torch.device) -> None:
         if device.type != "cuda" or torch.version.hip:
@@ -173,12 +283,20 @@ def _needs_torch(values: Sequence[Any]) -> str | None:
     tensors = _tensors(values)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return "gradients are needed"
-    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+    if any(map(_has_tangent, tensors)):
         return "tangents are needed"
     if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
         return "an input is sparse or nested"
     kind = tensors[0].device.type
     return "autocast is on" if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind) else None
+
+
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _listed(result: Any) -> list[torch.Tensor]:
+    return list(result) if isinstance(result, tuple | list) else [] if result is None else [result]
 
 
 def _tensors(values: Sequence[Any]) -> list[torch.Tensor]:
@@ -200,19 +318,3 @@ def _map(result: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     return (
         tuple(map(change, result)) if isinstance(result, tuple | list) else None if result is None else change(result)
     )
-
-
-@contextlib.contextmanager
-def _keeping_generators() -> Iterator[None]:
-    """So that the reference's seed does not become the caller's."""
-    if torch.cuda.is_available():
-        torch.cuda.init()  # until then it has no generators, and only notes a seed for later
-    generators = [torch.default_generator, *torch.cuda.default_generators]
-    generators += [torch.mps._get_default_mps_generator()] if torch.backends.mps.is_available() else []
-    copies = [generator.clone_state() for generator in generators]
-    try:
-        yield
-    finally:
-        for generator, copy in zip(generators, copies, strict=True):
-            with torch.utils._python_dispatch._disable_current_modes():  # the state is a real tensor, even when tracing
-                generator.set_state(copy.get_state())

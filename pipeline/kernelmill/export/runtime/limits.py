@@ -26,6 +26,8 @@ class TensorRule:
     dense: bool = False
     order: Sequence[int] | None = None  # of a dense tensor's dimensions, outermost first; None: as they are numbered
     mutated: bool = False
+    bound: str | None = None  # its values are indices below this
+    markers: Sequence[str | int] = ()  # or one of these: a number, or the scalar of that name
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,19 @@ class Limits:
         except ValueError as error:
             raise Outside(str(error)) from None
         return Call(sizes, dtype, scalars)
+
+    def index_ranges(self, call: Call) -> list[tuple[int, int, list[int]]]:
+        """For each input of indices: its place, its bound, and the other values that it may hold."""
+        known = {axis: sizes[-1] for axis, sizes in self.axes.items()} | call.sizes | call.scalars
+        return [
+            (
+                at,
+                int(evaluate(rule.bound, known)),
+                [m for each in rule.markers if (m := known.get(str(each), each)) is not None],
+            )
+            for at, rule in enumerate(self.inputs)
+            if isinstance(rule, TensorRule) and rule.bound
+        ]
 
     def _dtype(self, tensors: Sequence[tuple[TensorRule, torch.Tensor]]) -> str:
         names = [(rule, str(tensor.dtype).removeprefix("torch.")) for rule, tensor in tensors]

@@ -21,6 +21,7 @@ class Route:
     module: str
     config: int | None = None  # a place in the version's CONFIGS, judged in this dtype alone
     beats_torch: bool = True
+    keeps_scratch: bool = False
 
 
 def nearest(routes: Sequence[Route], call: Call) -> Route:

@@ -76,7 +76,8 @@ def _hang(layout: Layout, wanted: Mapping[Path, Picture | None], old: Iterable[P
     pictures = {path: picture for path, picture in wanted.items() if picture}
     current = {path for path, picture in pictures.items() if _is_current(path, picture)}
     for path in set(old) - current:
-        path.unlink(missing_ok=True)
+        if path in pictures or (path.exists() and _SEAL in path.read_bytes()):  # else it is the user's own
+            path.unlink(missing_ok=True)
     due = [path for path in pictures if path not in current]
     if not (due and draw):
         return Gallery(layout, current, dict.fromkeys(due, _PUT_OFF))

@@ -1,0 +1,31 @@
+"""The ops of an earlier export that have no winner any more. Programs call them, so they stay, and run torch."""
+
+import ast
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelmill.export.destination import written_earlier
+from kernelmill.spec.model import REFERENCE_FILE
+
+_ROUTES = re.compile(rb"^    routes=\[\n.*?^    \],\n", re.MULTILINE | re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Retired:
+    """Made from the earlier files, since the op's spec may be broken or gone."""
+
+    function: str
+    files: dict[str, bytes]  # by name, without the kernels
+
+
+def earlier_ops(folder: Path, package: str) -> dict[str, Retired]:
+    """By op, each as it would be without its kernels. The files must have been checked for edits."""
+    found = {}
+    for name in written_earlier(folder):
+        if (known := re.fullmatch(rf"{package}/_ops/(\w+)/__init__\.py", name)) and (path := folder / name).exists():
+            source, reference = path.read_bytes(), path.with_name(REFERENCE_FILE)
+            files = {path.name: _ROUTES.sub(b"    routes=[\n    ],\n", source)}
+            files |= {reference.name: reference.read_bytes()} if reference.exists() else {}
+            found[str(ast.get_docstring(ast.parse(source))).partition(":")[0]] = Retired(known[1], files)
+    return found

@@ -1,0 +1,102 @@
+"""A reference as one differentiable operator, which torch.compile calls and does not look into.
+
+That is for a reference that reads its inputs' values, which cannot be traced, and for one that takes a seed, which
+Inductor would replace with its own random numbers. The backward pass runs the reference again.
+"""
+
+import contextlib
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+Tensors = list[torch.Tensor]
+
+
+class Opaque:
+    """`run` returns a list of tensors and changes no argument. `outline` gives blanks like those."""
+
+    def __init__(
+        self,
+        library: torch.library.Library,
+        name: str,
+        schema: str,
+        run: Callable[..., Tensors],
+        outline: Callable[..., Tensors],
+    ) -> None:
+        self._run = run
+        parameters = re.sub(r"\(\w+!\)", "", schema.partition(" -> ")[0])[1:-1]
+        forward, backward = f"_{name}__torch", f"_{name}__torch_backward"
+        library.define(f"{forward}(ScalarType? _autocast, {parameters}) -> Tensor[]")
+        library.define(f"{backward}(Tensor[] _grads, ScalarType? _autocast, {parameters}) -> Tensor[]")
+        library.impl(forward, self._forward, "CompositeExplicitAutograd")
+        library.impl(backward, self._backward, "CompositeExplicitAutograd")
+        operators = getattr(torch.ops, library.ns)
+        self._call, self._call_backward = getattr(operators, forward).default, getattr(operators, backward).default
+
+        def blanks(autocast: torch.dtype | None, *values: Any) -> Tensors:
+            with _autocast(autocast, values):
+                return outline(*values)
+
+        torch.library.register_fake(self._call, blanks, lib=library)
+        torch.library.register_fake(
+            self._call_backward,
+            lambda _, *values: [value.new_empty(value.shape) for value in _floats(values)],
+            lib=library,
+        )
+        torch.library.register_autograd(self._call, self._differentiate, setup_context=_save, lib=library)
+        torch.library.register_autograd(self._call_backward, _refuse, lib=library)
+
+    def __call__(self, *values: Any) -> Tensors:
+        kind = _device_type(values)
+        is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        return list(self._call(torch.get_autocast_dtype(kind) if is_on else None, *values))
+
+    def _forward(self, autocast: torch.dtype | None, *values: Any) -> Tensors:
+        with _autocast(autocast, values):
+            return self._run(*values)
+
+    def _backward(self, grads: Tensors, autocast: torch.dtype | None, *values: Any) -> Tensors:
+        def of_floats(*floats: torch.Tensor) -> Tensors:
+            rest = iter(floats)
+            return _floats(self._forward(autocast, *(next(rest) if _is_float(value) else value for value in values)))
+
+        found = torch.func.vjp(of_floats, *_floats(values))[1](list(grads))
+        return [grad.clone(memory_format=torch.contiguous_format) for grad in found]
+
+    def _differentiate(self, context: Any, grads: Tensors) -> tuple[torch.Tensor | None, ...]:
+        saved = iter(context.saved_tensors)
+        values = [next(saved) if value is torch.Tensor else value for value in context.values]
+        grads = [grad for grad, is_float in zip(grads, context.is_float, strict=True) if is_float]
+        found = iter(self._call_backward(grads, *values))
+        return tuple(next(found) if _is_float(value) else None for value in values)
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
+    ctx.save_for_backward(*(value for value in inputs if isinstance(value, torch.Tensor)))
+    ctx.values = [torch.Tensor if isinstance(value, torch.Tensor) else value for value in inputs]
+    ctx.is_float = list(map(_is_float, output))
+
+
+def _refuse(*_: Any) -> None:
+    raise NotImplementedError("this exported op has no second derivative")
+
+
+def _autocast(dtype: torch.dtype | None, values: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+    kind = _device_type(values)
+    if not torch.amp.is_autocast_available(kind):
+        return contextlib.nullcontext()
+    return torch.autocast(kind, dtype, enabled=dtype is not None, cache_enabled=False)
+
+
+def _device_type(values: Sequence[Any]) -> str:
+    return next(value for value in values if isinstance(value, torch.Tensor)).device.type
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def _floats(values: Sequence[Any]) -> Tensors:
+    return list(filter(_is_float, values))
