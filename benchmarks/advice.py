@@ -1,4 +1,4 @@
-"""Whether following a finding pays: kernels with one flaw each, and their mended twins. Needs a GPU.
+"""Whether following a finding pays: kernels with one flaw each, and their fixed twins. Needs a GPU.
 
     python benchmarks/advice.py [--side 8192] [FINDING ...]
 
@@ -16,7 +16,7 @@ from tabulate import tabulate
 from workspaces import platform_of, run, summary_of
 
 from kernelmill.records.summary import OpSummary
-from kernelmill.reporting import wording
+from kernelmill.report import wording
 from kernelmill.workspace.layout import SPECS
 
 SPEC = """
@@ -86,7 +86,7 @@ def solve(x):
 
 @dataclass(frozen=True)
 class Pair:
-    """A kernel, and what fills its gap in the flawed version and in the mended one."""
+    """A kernel, and what fills its gap in the flawed version and in the fixed one."""
 
     kernel: str
     flawed: str

@@ -14,7 +14,7 @@ from tabulate import tabulate
 from workspaces import platform_of, run, summary_of, with_ops
 
 from kernelmill.records.summary import Summary
-from kernelmill.reporting.wording import sizes
+from kernelmill.report.wording import sizes
 
 LIMIT = 0.02
 

@@ -23,14 +23,14 @@ import yaml
 from mutation import mutants_of
 from tabulate import tabulate
 
+from kernelmill.engine.environment import probe_environment
+from kernelmill.engine.job import Job
+from kernelmill.engine.verdicts import retrying_alone
 from kernelmill.errors import KernelFault
-from kernelmill.judge.examination import Examination
-from kernelmill.judge.rig import Rig, Subject
+from kernelmill.execution.host import find_gpu
 from kernelmill.records.environment import EnvironmentRecord
-from kernelmill.stages.environment import probe_environment
-from kernelmill.stages.job import Job
-from kernelmill.stages.verdicts import beyond_doubt
-from kernelmill.workspace.host import find_gpu
+from kernelmill.verify.harness import Harness, Kernel
+from kernelmill.verify.validation import Validation
 from kernelmill.workspace.plan import OpPlan, Plan, plan_workspace
 from kernelmill.workspace.settings import Options, settle
 
@@ -62,16 +62,18 @@ def probe() -> EnvironmentRecord:
 
 def examine(environment: EnvironmentRecord, task: Task) -> tuple[str, float]:
     """The verdict with its reason, and the share of the tolerance that a passing kernel used."""
-    rig = Rig(environment, library().ops[task.op].snapshot)
-    subject = Subject(f"{task.version}.py", task.source)
+    harness = Harness(environment, library().ops[task.op].snapshot)
+    kernel = Kernel(f"{task.version}.py", task.source)
     try:
         with contextlib.redirect_stdout(None):
-            return "passed", beyond_doubt(rig, lambda: Examination(rig, subject, task.seed).run()).tolerance_used
+            return "passed", retrying_alone(
+                harness, lambda: Validation(harness, kernel, task.seed).run()
+            ).tolerance_used
     except KernelFault as fault:
         return f"{fault.verdict}. {fault.reason}", 0.0
     finally:
-        rig.exchange.release()
-        rig.device.release_memory()
+        harness.exchange.release()
+        harness.device.release_memory()
 
 
 def mutant_tasks(ops: list[OpPlan], count: int, seed: int) -> list[Task]:

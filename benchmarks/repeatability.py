@@ -26,11 +26,11 @@ import triton.testing
 from tabulate import tabulate
 from workspaces import platform_of, run, summary_of, with_ops
 
-from kernelmill.devices import open_device
-from kernelmill.judge.reference import Reference
+from kernelmill.execution.devices import open_device
 from kernelmill.records.summary import WorkloadSummary
 from kernelmill.records.version import BenchmarkRecord
-from kernelmill.reporting.wording import sizes
+from kernelmill.report.wording import sizes
+from kernelmill.verify.oracle.reference import Reference
 from kernelmill.workspace.plan import plan_workspace
 
 Times = dict[tuple[str, int, str], float]  # by op, workload and version

@@ -17,10 +17,10 @@ from pathlib import Path
 
 from tabulate import tabulate
 
+from kernelmill.engine.write import inspect_source
 from kernelmill.errors import KernelFault
 from kernelmill.spec import limits
 from kernelmill.spec.loader import load_spec
-from kernelmill.stages.write import inspect_source
 from kernelmill.workspace.plan import plan_workspace, read_source
 
 MEMORY_BYTES, SECONDS, HUGE_FILE_BYTES = 10**9, 2, 4 * 2**30

@@ -2,8 +2,8 @@
 
     python benchmarks/ties.py [--tries 20] [OP/VERSION ...]
 
-Run it from the checkout. Each try is a contest as `select` holds it, in new processes, on the op's first workload. The
-kernel is a vector addition; the versions that are named are timed against their copies too.
+Run it from the checkout. Each try is a comparison as `select` holds it, in new processes, on the op's first workload.
+The kernel is a vector addition; the versions that are named are timed against their copies too.
 """
 
 import argparse
@@ -15,19 +15,19 @@ from judge_rates import library, probe
 from padded_add import padded_add
 from tabulate import tabulate
 
-from kernelmill.judge.rig import Rig, Subject
-from kernelmill.stages.contests import time_together, version_contender
-from kernelmill.timing.ranking import cost_of
+from kernelmill.bench.contenders import time_together, version_contender
+from kernelmill.bench.ranking import cost_of
+from kernelmill.verify.harness import Harness, Kernel
 
 LEAST_SHARE = 19 / 20
 
 
-def outcome(rig: Rig, first: str, second: str) -> tuple[str, float]:
+def outcome(harness: Harness, first: str, second: str) -> tuple[str, float]:
     """Of the second kernel, and its time over the first's."""
-    field = [version_contender(rig, Subject("kernel.py", source.encode()), [0]) for source in (first, second)]
-    time_together(rig, field)
+    field = [version_contender(harness, Kernel("kernel.py", source.encode()), [0]) for source in (first, second)]
+    time_together(harness, field)
     if fault := field[0].fault or field[1].fault:
-        sys.exit(f"{rig.spec.op}: {fault.verdict}. {fault.reason}")
+        sys.exit(f"{harness.spec.op}: {fault.verdict}. {fault.reason}")
     one, other = (cost_of(contender.timings[0]) for contender in field)
     return "loses" if one.beats(other) else "wins" if other.beats(one) else "ties", other.value / one.value
 
@@ -48,8 +48,8 @@ def main() -> int:
     if not environment.ceilings:
         sys.exit("nothing can be timed: this needs a GPU")
     for op, name, first, second, expected in pairs:
-        rig = Rig(environment, library().ops[op].snapshot)
-        outcomes, ratios = zip(*(outcome(rig, first, second) for _ in range(args.tries)), strict=True)
+        harness = Harness(environment, library().ops[op].snapshot)
+        outcomes, ratios = zip(*(outcome(harness, first, second) for _ in range(args.tries)), strict=True)
         count = Counter(outcomes)
         rows.append([op, name, count["wins"], count["ties"], count["loses"], min(ratios), max(ratios)])
         missed |= count[expected] < LEAST_SHARE * args.tries

@@ -4,8 +4,8 @@ import os
 import psutil
 import pytest
 
-from kernelmill.process.keeper import SERVER
-from kernelmill.workspace.host import find_gpu
+from kernelmill.execution.host import find_gpu
+from kernelmill.execution.process.supervisor import SERVER
 from support import INTERPRETER, Workspace
 
 # They take minutes each, so parallel workers begin with them and end together.
@@ -18,7 +18,7 @@ LONGEST = [
     "test_timed",
     "test_install",
     "test_nightly",
-    "mcp_server/",
+    "mcp_tools/",
     "test_kernels",
     "test_knowledge",
     "test_tune",

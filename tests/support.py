@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from kernelmill.bundle import module_command
-from kernelmill.workspace.host import INTERPRETER, find_gpu, label_of
+from kernelmill.execution.host import INTERPRETER, find_gpu, label_of
 
 CHECKOUT = Path(__file__).parents[1]
 GPU = label_of(gpu.name) if (gpu := find_gpu()) else "nvidia-none"
@@ -103,7 +103,7 @@ def until(condition, seconds=180):
 
 
 class StandIns:
-    """Gives this process's children, from now on, GPUs that are stand-ins: see stand_in/stand_in_card.py."""
+    """Gives this process's children, from now on, GPUs that are stand-ins: see stand_in/stand_in_gpu.py."""
 
     LABEL = "nvidia-stand-in"
 

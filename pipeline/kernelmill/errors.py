@@ -34,12 +34,12 @@ class KernelFault(Exception):
     """The kernel is at fault, or cannot run here: its verdict."""
 
     def __init__(
-        self, verdict: Rejection, reason: str, detail: str = "", *, symptom: Symptom = "other", doubtful: bool = False
+        self, verdict: Rejection, reason: str, detail: str = "", *, symptom: Symptom = "other", transient: bool = False
     ) -> None:
         super().__init__(reason)
         self.verdict = verdict
         self.reason = reason
         self.detail = detail
         self.symptom = symptom
-        self.doubtful = doubtful  # a busy machine could have caused it, so it has to happen twice
+        self.transient = transient  # a busy machine could have caused it, so it has to happen twice
         self.in_repeat = False  # the first call of its case was right

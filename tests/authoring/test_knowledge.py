@@ -6,7 +6,7 @@ import pytest
 from kernelmill.authoring import knowledge
 from kernelmill.authoring.scaffold import new_op
 from kernelmill.bundle import LIBRARY
-from kernelmill.reporting.help import TOPICS, topic_for
+from kernelmill.report.help import TOPICS, topic_for
 from kernelmill.workspace.plan import plan_workspace
 from manual import examples
 

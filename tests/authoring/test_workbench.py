@@ -4,7 +4,7 @@ import pytest
 
 from kernelmill.authoring.workbench import Workbench
 from kernelmill.errors import KernelmillError
-from kernelmill.reporting.render import render_reports
+from kernelmill.report.render import render_reports
 from kernelmill.workflow.focus import Focus
 from support import ADD, ADD_SPEC, INTERPRETER
 

@@ -5,14 +5,14 @@ import subprocess
 import sys
 import textwrap
 
-from kernelmill.devices.interpreter import InterpreterDevice
-from kernelmill.judge.behaviour import behaviour_of
-from kernelmill.judge.rig import Rig
+from kernelmill.execution.devices.interpreter import InterpreterDevice
 from kernelmill.records.environment import EnvironmentRecord, Platform
 from kernelmill.records.measurement import Timing
 from kernelmill.records.op import BaselinesRecord, Returns, SelectRecord
 from kernelmill.records.tuning import Tuning
 from kernelmill.records.version import BenchmarkRecord, Coverage, RunRecord, TuneRecord, ValidateRecord, WriteRecord
+from kernelmill.verify.behaviour import behaviour_of
+from kernelmill.verify.harness import Harness
 
 PLATFORM = Platform(kind="cuda", name="NVIDIA H100", capability="sm_90", python="3.12", torch="2.11", triton="3.6")
 COVERAGE = Coverage(
@@ -32,7 +32,9 @@ def make_up(plan, name, times=(), configs=(), returns=1, throttled=None, scratch
 
     EnvironmentRecord(timeout_s=1, platform=PLATFORM).write(plan.environment)
     form = Returns(tensors=returns, is_sequence=returns > 1)
-    behaviour = behaviour_of(Rig(EnvironmentRecord(timeout_s=60, platform=InterpreterDevice().platform()), op.snapshot))
+    behaviour = behaviour_of(
+        Harness(EnvironmentRecord(timeout_s=60, platform=InterpreterDevice().platform()), op.snapshot)
+    )
     op.snapshot.model_copy(update={"returns": form, "behaviour": behaviour}).write(op.records["spec"])
     BaselinesRecord(op=name, timings={"eager": timings("eager", 1000)}).write(op.records["baselines"])
     for at, version in enumerate(op.versions):

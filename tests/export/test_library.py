@@ -10,11 +10,11 @@ from export.made_up import PLATFORM, make_up, run_without_kernelmill
 from kernelmill.export.destination import write_package
 from kernelmill.export.package import Package
 from kernelmill.export.selection import select_from
-from kernelmill.judge.cases import small_case
-from kernelmill.judge.layouts import DENSE, place
-from kernelmill.reporting.gather import gather
+from kernelmill.report.gather import gather
+from kernelmill.verify.cases.layouts import DENSE, place
+from kernelmill.verify.cases.schedule import small_case
 from kernelmill.workspace.plan import plan_workspace
-from library.rigs import SPECS, rig_of
+from library.harnesses import SPECS, harness_of
 from support import CHECKOUT
 
 CHECK = """
@@ -54,15 +54,15 @@ def folder(tmp_path_factory):
     with contextlib.chdir(root):
         plan, calls = plan_workspace("card", "key"), {}
         for op in plan.ops:
-            rig = rig_of(op)
-            case = small_case(rig.spec, rig.device.budget).model_copy(
-                update={"dtype": rig.spec.workload_cases[0].dtype}
+            harness = harness_of(op)
+            case = small_case(harness.spec, harness.device.budget).model_copy(
+                update={"dtype": harness.spec.workload_cases[0].dtype}
             )
-            inputs = rig.reference.inputs(case)
-            for name, tensor in rig.spec.tensors.items():  # conv2d wants its channels last
+            inputs = harness.reference.inputs(case)
+            for name, tensor in harness.spec.tensors.items():  # conv2d wants its channels last
                 strides = place(tensor, list(inputs[name].shape), DENSE).strides
                 inputs[name] = inputs[name].new_empty_strided(inputs[name].shape, strides).copy_(inputs[name])
-            wanted = rig.reference.returned(inputs)
+            wanted = harness.reference.returned(inputs)
             calls[op] = inputs, tuple(wanted) if wanted[1:] else wanted[0]
             make_up(plan, op, returns=len(wanted))
         ops = {name: select_from(gather(op)) for name, op in plan.ops.items()}

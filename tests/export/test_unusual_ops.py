@@ -12,9 +12,9 @@ from kernelmill.cli import main
 from kernelmill.export.destination import write_package
 from kernelmill.export.package import Package
 from kernelmill.export.selection import select_from
-from kernelmill.reporting.gather import gather
+from kernelmill.report.gather import gather
 from kernelmill.workspace.plan import plan_workspace
-from library.rigs import SPECS
+from library.harnesses import SPECS
 from support import ADD, ADD_SPEC, INTERPRETER, KEEPS_SCRATCH, WRONG, Workspace, edited
 
 APPEND = """\

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from kernelmill.errors import KernelFault
-from kernelmill.judge.rig import Subject
-from kernelmill.judge.trial import Examiner, Question
 from kernelmill.spec.case import Case
-from library.rigs import SPECS, rig_of
+from kernelmill.verify.harness import Kernel
+from kernelmill.verify.validator import DrawnCase, Validator
+from library.harnesses import SPECS, harness_of
 from support import edited
 
 FOLDER = SPECS / "attention"
@@ -32,13 +32,13 @@ CASES = [
 
 
 @pytest.fixture(scope="module")
-def rig():
-    return rig_of("attention")
+def harness():
+    return harness_of("attention")
 
 
-def judge(rig, source, cases):
-    with rig.kernel(Subject("kernel.py", source.encode())) as candidate:
-        return [Examiner(rig, candidate).judge(Question(rig, case)) for case in cases]
+def judge(harness, source, cases):
+    with harness.kernel(Kernel("kernel.py", source.encode())) as worker:
+        return [Validator(harness, worker).judge(DrawnCase(harness, case)) for case in cases]
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -55,65 +55,67 @@ def test_the_oracle_follows_the_formula_when_it_takes_two_queries_at_a_time(caus
 
 
 @pytest.mark.parametrize(("causal", "pairs"), [(False, 25), (True, 15)])
-def test_the_floor_counts_only_the_keys_that_a_query_sees(rig, causal, pairs):
+def test_the_floor_counts_only_the_keys_that_a_query_sees(harness, causal, pairs):
     case = Case(axes={"B": 2, "H": 3, "S": 5, "D": 64}, dtype="float16", scalars={"causal": causal})
-    assert Question(rig, case).outline.flops == 2 * 3 * pairs * 4 * 64
+    assert DrawnCase(harness, case).outline.flops == 2 * 3 * pairs * 4 * 64
 
 
-def test_weights_may_be_rounded_where_the_values_cancel_but_a_bias_still_shows(rig):
+def test_weights_may_be_rounded_where_the_values_cancel_but_a_bias_still_shows(harness):
     axes, ranges = {"B": 8, "H": 64, "S": 3, "D": 64}, {"k": "small", "v": "tied"}
-    question = Question(rig, Case(axes=axes, dtype="bfloat16", scalars={"causal": False}, ranges=ranges))
-    torchs = rig.reference.returned(question.inputs)[0]
-    assert question.tally([torchs], probed=True)[0].objection is None
-    assert question.tally([(1.01 * torchs.float()).bfloat16()], probed=True, thorough=True)[0].objection
+    drawn = DrawnCase(harness, Case(axes=axes, dtype="bfloat16", scalars={"causal": False}, ranges=ranges))
+    torchs = harness.reference.returned(drawn.inputs)[0]
+    assert drawn.tally([torchs], probed=True)[0].objection is None
+    assert drawn.tally([(1.01 * torchs.float()).bfloat16()], probed=True, thorough=True)[0].objection
 
 
 @pytest.mark.parametrize(("heads", "keys", "q"), [(256, 7, "shifted"), (4096, 2, "unit")])
-def test_float32_scores_may_be_summed_in_another_order_than_torchs(rig, heads, keys, q):
+def test_float32_scores_may_be_summed_in_another_order_than_torchs(harness, heads, keys, q):
     """As tl.dot does on a GPU. Under the interpreter it shares torch's order, and so its errors."""
     axes, ranges = {"B": heads // 256, "H": 256, "S": keys, "D": 128}, {"q": q, "k": "shifted"}
-    question = Question(rig, Case(axes=axes, dtype="float32", scalars={"causal": False}, ranges=ranges, seed=1))
-    q, k, v, _ = question.inputs.values()
+    drawn = DrawnCase(harness, Case(axes=axes, dtype="float32", scalars={"causal": False}, ranges=ranges, seed=1))
+    q, k, v, _ = drawn.inputs.values()
     scores = sum(q[..., [d]] * k[..., [d]].mT for d in reversed(range(128)))
     found = ((scores - scores.amax(-1, keepdim=True)) * 128**-0.5).softmax(-1) @ v
-    (fair,), (strict,) = (question.tally([found], probed=True, thorough=thorough) for thorough in (True, False))
+    (fair,), (strict,) = (drawn.tally([found], probed=True, thorough=thorough) for thorough in (True, False))
     assert fair.objection is None and not fair.zeros_would_pass
     assert strict.worst > 2 * fair.worst
-    for wrong in 1.001 * found, rig.reference.returned(question.inputs | {"k": k.half().float()})[0]:
-        assert question.tally([wrong], probed=True, thorough=True)[0].objection
+    for wrong in 1.001 * found, harness.reference.returned(drawn.inputs | {"k": k.half().float()})[0]:
+        assert drawn.tally([wrong], probed=True, thorough=True)[0].objection
 
 
-def test_a_kernel_passes_that_sums_its_scores_so(rig):
+def test_a_kernel_passes_that_sums_its_scores_so(harness):
     last_partial_sum = "tl.sum(tl.cumsum(q[:, None] * k[None, :], 2) * (tl.arange(0, D) == D - 1), 2)"
     source = edited((FOLDER / "v1.py").read_text(), 'tl.dot(q, k.T, input_precision="ieee")', last_partial_sum)
     axes, ranges = {"B": 1, "H": 64, "S": 7, "D": 128}, {"q": "shifted", "k": "shifted"}
-    (trial,) = judge(rig, source, [Case(axes=axes, dtype="float32", scalars={"causal": False}, ranges=ranges, seed=1)])
-    assert not trial.zeros_would_pass
+    (passed,) = judge(
+        harness, source, [Case(axes=axes, dtype="float32", scalars={"causal": False}, ranges=ranges, seed=1)]
+    )
+    assert not passed.zeros_would_pass
 
 
 @pytest.mark.parametrize("version", ["v1", "v2", "v3"])
-def test_a_version_is_right_over_several_tiles(rig, version):
-    assert not any(trial.zeros_would_pass for trial in judge(rig, (FOLDER / f"{version}.py").read_text(), CASES))
+def test_a_version_is_right_over_several_tiles(harness, version):
+    assert not any(passed.zeros_would_pass for passed in judge(harness, (FOLDER / f"{version}.py").read_text(), CASES))
 
 
 @pytest.mark.parametrize(
     ("case", "right", "wrong"),
     [(0, "total * fade[:, None]", "total"), (1, "else offs_n < S", "else offs_n <= S"), (2, "heads - first", "heads")],
 )
-def test_those_cases_show_a_fault_between_tiles(rig, case, right, wrong):
+def test_those_cases_show_a_fault_between_tiles(harness, case, right, wrong):
     with pytest.raises(KernelFault, match=r"values off|too small throughout"):
-        judge(rig, edited((FOLDER / "v3.py").read_text(), right, wrong), [CASES[case]])
+        judge(harness, edited((FOLDER / "v3.py").read_text(), right, wrong), [CASES[case]])
 
 
-def test_the_gluon_version_is_right_in_float32_and_otherwise_needs_a_gpu(rig):
+def test_the_gluon_version_is_right_in_float32_and_otherwise_needs_a_gpu(harness):
     source = (FOLDER / "v4.py").read_text()
-    assert not judge(rig, source, CASES[2:])[0].zeros_would_pass
+    assert not judge(harness, source, CASES[2:])[0].zeros_would_pass
     with pytest.raises(KernelFault, match="`attend` is a Gluon kernel") as raised:
-        judge(rig, source, CASES[:1])
+        judge(harness, source, CASES[:1])
     assert raised.value.verdict == "unsupported"
 
 
-def test_the_gluon_version_compiles_without_spills(rig):
-    with rig.kernel(Subject("v4.py", (FOLDER / "v4.py").read_bytes()), "compile") as compiler:
-        (kernel,) = rig.compile(compiler, CASES[0])
+def test_the_gluon_version_compiles_without_spills(harness):
+    with harness.kernel(Kernel("v4.py", (FOLDER / "v4.py").read_bytes()), "compile") as compiler:
+        (kernel,) = harness.compile(compiler, CASES[0])
     assert (kernel.name, kernel.spilled_bytes) == ("attend", 0)

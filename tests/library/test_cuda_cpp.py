@@ -4,11 +4,11 @@ import runpy
 import pytest
 import torch
 
-from kernelmill.devices.cuda import CudaDevice
-from kernelmill.judge.examination import Examination
-from kernelmill.judge.rig import Subject
-from kernelmill.workspace.cuda_cpp import find_nvcc, is_cuda_cpp, needs_of
-from library.rigs import SPECS, rig_of
+from kernelmill.execution.cuda_cpp import find_nvcc, is_cuda_cpp, needs_of
+from kernelmill.execution.devices.cuda import CudaDevice
+from kernelmill.verify.harness import Kernel
+from kernelmill.verify.validation import Validation
+from library.harnesses import SPECS, harness_of
 
 FILE = SPECS / "relu" / "cuda_cpp.py"
 needs_nvcc = pytest.mark.skipif(not find_nvcc(), reason="needs nvcc")
@@ -29,11 +29,11 @@ def test_a_gpu_without_nvcc_lacks_it(monkeypatch, tmp_path):
 def test_a_build_does_not_count_against_the_time_limit(tmp_path):
     (tmp_path / "nvcc").write_text("#!/bin/sh\nsleep 3\n")
     (tmp_path / "nvcc").chmod(0o755)
-    rig = rig_of("relu")
-    rig.environment = rig.environment.model_copy(update={"timeout_s": 2})
+    harness = harness_of("relu")
+    harness.environment = harness.environment.model_copy(update={"timeout_s": 2})
     source = f"import subprocess\nsubprocess.run([{str(tmp_path / 'nvcc')!r}], check=True)\nsolve = abs"
-    with rig.kernel(Subject("v1.py", source.encode())) as candidate:
-        assert candidate.offered_configs()[0] == []
+    with harness.kernel(Kernel("v1.py", source.encode())) as worker:
+        assert worker.offered_configs()[0] == []
 
 
 @needs_nvcc
@@ -47,4 +47,4 @@ def test_it_builds_and_says_why_it_cannot_launch(monkeypatch, tmp_path):
 @needs_nvcc
 @pytest.mark.gpu
 def test_it_is_right_on_a_gpu():
-    assert Examination(rig_of("relu", CudaDevice()), Subject(FILE.name, FILE.read_bytes()), seed=0).run().cases > 30
+    assert Validation(harness_of("relu", CudaDevice()), Kernel(FILE.name, FILE.read_bytes()), seed=0).run().cases > 30

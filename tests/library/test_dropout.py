@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from library.rigs import SPECS
+from library.harnesses import SPECS
 
 check = runpy.run_path(str(SPECS / "dropout/reference.py"))["check"]
 

@@ -8,30 +8,30 @@ import pytest
 import torch
 from torch.backends import cudnn
 
-from kernelmill.devices.base import Budget
 from kernelmill.errors import KernelFault
-from kernelmill.judge.cases import schedule
-from kernelmill.judge.rig import Subject
-from kernelmill.judge.sizes import cost, pixel_axes, resized
-from kernelmill.judge.trial import Examiner, Question
+from kernelmill.execution.devices.base import Budget
 from kernelmill.spec.case import Case
-from library.rigs import SPECS, rig_of
+from kernelmill.verify.cases.schedule import schedule
+from kernelmill.verify.cases.sizes import cost, pixel_axes, resized
+from kernelmill.verify.harness import Kernel
+from kernelmill.verify.validator import DrawnCase, Validator
+from library.harnesses import SPECS, harness_of
 
 GPU = Budget(elements=2**29, volume=math.inf, rows=math.inf)
 
 
 @pytest.fixture(scope="module")
 def groups():
-    return rig_of("grouped_matmul")
+    return harness_of("grouped_matmul")
 
 
 @pytest.fixture(scope="module")
 def images():
-    return rig_of("conv2d")
+    return harness_of("conv2d")
 
 
-def group_sizes(rig, case):
-    ends = rig.reference.inputs(resized(case, {"N": 1, "K": 1}))["ends"]
+def group_sizes(harness, case):
+    ends = harness.reference.inputs(resized(case, {"N": 1, "K": 1}))["ends"]
     assert ends.dtype == torch.int32
     return ends.diff(prepend=ends.new_zeros(1)).tolist()
 
@@ -41,9 +41,9 @@ def layer(sizes, stride=1, padding=1):
     return Case(axes=axes, dtype="bfloat16", scalars={"stride": stride, "padding": padding})
 
 
-def judge(rig, source, cases):
-    with rig.kernel(Subject("kernel.py", source.encode())) as candidate:
-        return [Examiner(rig, candidate).judge(Question(rig, case)) for case in cases]
+def judge(harness, source, cases):
+    with harness.kernel(Kernel("kernel.py", source.encode())) as worker:
+        return [Validator(harness, worker).judge(DrawnCase(harness, case)) for case in cases]
 
 
 def test_generated_groups_are_ragged_and_empty_in_every_place(groups):
@@ -132,14 +132,14 @@ def test_every_config_of_grouped_matmul(groups):
     source, configs = in_turn("grouped_matmul")
     widths = [config["block_n"] for config in configs]
     sizes = [{"G": 2, "M": 35, "N": width + 8, "K": 40} for width in widths]  # just past one tile
-    trials = judge(groups, source, [Case(axes=axes, dtype="bfloat16", seed=at) for at, axes in enumerate(sizes)])
-    assert not any(trial.zeros_would_pass for trial in trials)
+    passed_calls = judge(groups, source, [Case(axes=axes, dtype="bfloat16", seed=at) for at, axes in enumerate(sizes)])
+    assert not any(passed.zeros_would_pass for passed in passed_calls)
 
 
 def test_every_config_of_conv2d(images):
     source, configs = in_turn("conv2d")
     cases = [layer((3, 16, 6, 12, 72, 2, 2), stride=1 + at % 3, padding=at % 2 + 1) for at in range(len(configs))]
-    assert not any(trial.zeros_would_pass for trial in judge(images, source, cases))
+    assert not any(passed.zeros_would_pass for passed in judge(images, source, cases))
 
 
 def test_a_kernel_that_stumbles_over_an_empty_group_is_wrong(groups):

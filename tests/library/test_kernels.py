@@ -2,12 +2,12 @@
 
 import pytest
 
-from kernelmill.devices.base import Budget
-from kernelmill.judge.cases import schedule
-from kernelmill.judge.rig import Subject
-from kernelmill.judge.trial import Examiner, Question
+from kernelmill.execution.devices.base import Budget
+from kernelmill.verify.cases.schedule import schedule
+from kernelmill.verify.harness import Kernel
+from kernelmill.verify.validator import DrawnCase, Validator
 from kernelmill.workspace.plan import version_files
-from library.rigs import SPECS, rig_of
+from library.harnesses import SPECS, harness_of
 
 INTERPRETED = [path for path in sorted(SPECS.glob("*/v*.py")) if "import gluon" not in path.read_text()]
 VERSIONS = list({path.parent: f"{path.parent.name}/{path.stem}" for path in INTERPRETED}.values())
@@ -17,17 +17,17 @@ SAMPLE = Budget(elements=2**16 + 2**10, volume=2**19, rows=8)  # long enough for
 @pytest.mark.parametrize("version", VERSIONS)
 def test_a_version_is_right_on_a_sample_and_compiles(version):
     op, name = version.split("/")
-    rig, subject = rig_of(op), Subject(f"{name}.py", (SPECS / f"{version}.py").read_bytes())
-    plan = schedule(rig.spec, SAMPLE, seed=VERSIONS.index(version))
-    with rig.kernel(subject) as candidate:
+    harness, kernel = harness_of(op), Kernel(f"{name}.py", (SPECS / f"{version}.py").read_bytes())
+    plan = schedule(harness.spec, SAMPLE, seed=VERSIONS.index(version))
+    with harness.kernel(kernel) as worker:
         cases = [*plan.generated[::-6], plan.workloads[0]]
-        trials = [Examiner(rig, candidate).judge(Question(rig, case)) for case in cases]
-    assert sum(not trial.zeros_would_pass for trial in trials) >= 5
-    with rig.kernel(subject, "compile") as compiler:
-        assert rig.compile(compiler, rig.spec.workload_cases[0])
+        passed_calls = [Validator(harness, worker).judge(DrawnCase(harness, case)) for case in cases]
+    assert sum(not passed.zeros_would_pass for passed in passed_calls) >= 5
+    with harness.kernel(kernel, "compile") as compiler:
+        assert harness.compile(compiler, harness.spec.workload_cases[0])
 
 
 def test_every_op_has_three_versions_and_lists_them():
     for folder in SPECS.iterdir():
-        listed = [version.file for version in rig_of(folder.name).spec.versions]
+        listed = [version.file for version in harness_of(folder.name).spec.versions]
         assert listed == [path.name for path in version_files(folder, listed)] and len(listed) >= 3

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from kernelmill.devices.interpreter.numerics import fp8_dot
 from kernelmill.errors import KernelFault
-from kernelmill.judge.rig import Rig, Subject
-from kernelmill.judge.trial import Examiner, Question
-from library.rigs import SPECS, rig_of
+from kernelmill.execution.devices.interpreter.numerics import fp8_dot
+from kernelmill.verify.harness import Harness, Kernel
+from kernelmill.verify.validator import DrawnCase, Validator
+from library.harnesses import SPECS, harness_of
 
 FP8 = "fp8_rowwise_matmul"
 # With two SMs a program takes several tiles. Each call has the next configuration.
@@ -28,60 +28,65 @@ def reference(a, b, scale_a, scale_b):
 """
 
 
-def question(rig, M, N, K, **changes):
-    return Question(rig, rig.spec.workload_cases[0].model_copy(update={"axes": {"M": M, "N": N, "K": K}, **changes}))
+def drawn(harness, M, N, K, **changes):
+    return DrawnCase(
+        harness, harness.spec.workload_cases[0].model_copy(update={"axes": {"M": M, "N": N, "K": K}, **changes})
+    )
 
 
-def subject(version, old="", new="", tail=""):
+def kernel(version, old="", new="", tail=""):
     source = (SPECS / f"{version}.py").read_text()
     assert old in source
-    return Subject("version.py", (source.replace(old, new) + tail).encode())
+    return Kernel("version.py", (source.replace(old, new) + tail).encode())
 
 
 @pytest.mark.parametrize("version", ["matmul/v5", "linear_relu/v3", f"{FP8}/v3"])
 def test_every_configuration_is_right_on_ragged_tiles(version):
-    rig, configs = rig_of(version.partition("/")[0]), runpy.run_path(str(SPECS / f"{version}.py"))["CONFIGS"]
-    with rig.kernel(subject(version, "multi_processor_count", "multi_processor_count // 66", IN_TURN)) as candidate:
-        for asked in question(rig, 260, 272, 144), question(rig, 19, 80, 528):  # the second is skinny, and can be split
-            trials = [Examiner(rig, candidate).judge(asked) for _ in configs]
-            assert not any(trial.zeros_would_pass for trial in trials)
-            assert len({trial.moved_bytes for trial in trials}) > 1  # so the configurations took effect
+    harness, configs = harness_of(version.partition("/")[0]), runpy.run_path(str(SPECS / f"{version}.py"))["CONFIGS"]
+    with harness.kernel(kernel(version, "multi_processor_count", "multi_processor_count // 66", IN_TURN)) as worker:
+        for asked in (
+            drawn(harness, 260, 272, 144),
+            drawn(harness, 19, 80, 528),
+        ):  # the second is skinny, and can be split
+            passed_calls = [Validator(harness, worker).judge(asked) for _ in configs]
+            assert not any(passed.zeros_would_pass for passed in passed_calls)
+            assert len({passed.moved_bytes for passed in passed_calls}) > 1  # so the configurations took effect
 
 
 @pytest.mark.parametrize(("op", "name"), [(FP8, "fp8_in_turns"), ("linear_relu", "linear_relu_deferred")])
 def test_a_gluon_product_compiles_without_spills_and_its_narrow_path_is_right(op, name):
-    rig, version = rig_of(op), subject(f"{op}/v4")
-    with rig.kernel(version, "compile") as compiler:
-        (kernel,) = rig.compile(compiler, rig.spec.workload_cases[0])
-    assert (kernel.name, kernel.spilled_bytes) == (name, 0)
-    with rig.kernel(version) as candidate:
-        for asked in question(rig, 19, 80, 528), question(rig, 70, 80, 144):
-            assert not Examiner(rig, candidate).judge(asked).zeros_would_pass
+    harness, version = harness_of(op), kernel(f"{op}/v4")
+    with harness.kernel(version, "compile") as compiler:
+        (compiled,) = harness.compile(compiler, harness.spec.workload_cases[0])
+    assert (compiled.name, compiled.spilled_bytes) == (name, 0)
+    with harness.kernel(version) as worker:
+        for asked in drawn(harness, 19, 80, 528), drawn(harness, 70, 80, 144):
+            assert not Validator(harness, worker).judge(asked).zeros_would_pass
 
 
 def test_matmul_reads_a_transposed_b_in_place():
-    rig = rig_of("matmul")
-    with rig.kernel(subject("matmul/v5")) as candidate:
+    harness = harness_of("matmul")
+    with harness.kernel(kernel("matmul/v5")) as worker:
         for sizes in (70, 72, 136), (3, 72, 136), (70, 33, 65):  # by TMA, skinny, and by pointers
             dense, transposed, strided = (
-                Examiner(rig, candidate).judge(question(rig, *sizes, layouts={"b": layout})).launches
+                Validator(harness, worker).judge(drawn(harness, *sizes, layouts={"b": layout})).launches
                 for layout in ("dense", "transposed", "strided")
             )
             assert (dense, transposed, strided) == (1, 1, 2)
 
 
 def test_the_fused_baseline_computes_linear_relu():
-    rig = rig_of("linear_relu")
-    asked = question(rig, 5, 70, 33)
+    harness = harness_of("linear_relu")
+    asked = drawn(harness, 5, 70, 33)
     found = runpy.run_path(str(SPECS / "linear_relu/reference.py"))["addmm_activation"](*asked.inputs.values())
     (tally,) = asked.tally([found], probed=True)
     assert tally.objection is None and not tally.zeros_would_pass
 
 
 def test_the_call_that_a_gpu_gets_has_operands_and_scales_as_torch_wants_them():
-    rig = rig_of(FP8)
-    inputs = {name: value.to("meta") for name, value in question(rig, 3, 32, 48).inputs.items()}
-    (result,) = rig.reference.returned(inputs)
+    harness = harness_of(FP8)
+    inputs = {name: value.to("meta") for name, value in drawn(harness, 3, 32, 48).inputs.items()}
+    (result,) = harness.reference.returned(inputs)
     assert (result.shape, result.dtype) == ((3, 32), torch.bfloat16)
 
 
@@ -109,9 +114,9 @@ def on_hopper(a, b, scale_a, scale_b):
 
 
 def test_torchs_own_product_passes_only_for_a_reference_that_uses_those_cores():
-    rig = rig_of(FP8)
-    other = Rig(rig.environment, rig.snapshot.model_copy(update={"reference_source": WIDENED}))
-    asked = [question(judge, 256, 128, 128, ranges={"b": "mixed"}) for judge in (rig, other)]
+    harness = harness_of(FP8)
+    other = Harness(harness.environment, harness.snapshot.model_copy(update={"reference_source": WIDENED}))
+    asked = [drawn(judge, 256, 128, 128, ranges={"b": "mixed"}) for judge in (harness, other)]
     found = on_hopper(*asked[0].inputs.values()).bfloat16()
     (fair,), (strict,) = (one.tally([found], probed=True, thorough=one is asked[1]) for one in asked)
     assert fair.objection is None and fair.worst < 0.3
@@ -120,13 +125,13 @@ def test_torchs_own_product_passes_only_for_a_reference_that_uses_those_cores():
 
 def test_torchs_own_product_passes_where_b_repeats_one_row():
     """Each row of the result is then one sum 64 times over, and among many rows some cancel."""
-    asked = question(rig_of(FP8), 4096, 64, 256, layouts={"b": "broadcast"})
+    asked = drawn(harness_of(FP8), 4096, 64, 256, layouts={"b": "broadcast"})
     (tally,) = asked.tally([on_hopper(*asked.inputs.values()).bfloat16()], probed=True)
     assert tally.objection is None and not tally.zeros_would_pass
 
 
 def test_a_row_of_one_value_may_fall_on_either_side_of_a_tie():
-    asked = question(rig_of("linear_relu"), 1, 64, 2)
+    asked = drawn(harness_of("linear_relu"), 1, 64, 2)
     asked.inputs["x"][:] = torch.tensor([1, 2**-8])
     asked.inputs["weight"][:], asked.inputs["bias"][:] = 1, 2**-30  # float32 loses the bias, and the tie goes down
     objections = [
@@ -137,16 +142,16 @@ def test_a_row_of_one_value_may_fall_on_either_side_of_a_tie():
 
 
 def test_a_float8_product_may_not_be_one_percent_high():
-    asked = question(rig_of(FP8), 16, 128, 256)
+    asked = drawn(harness_of(FP8), 16, 128, 256)
     (tally,) = asked.tally([(1.01 * on_hopper(*asked.inputs.values())).bfloat16()], probed=True, thorough=True)
     assert "too large throughout" in tally.objection
 
 
 def test_a_sum_that_stays_on_the_float8_tensor_cores_is_wrong():
-    rig = rig_of(FP8)
-    asked = question(rig, 2, 16, 4112)
-    with rig.kernel(subject(f"{FP8}/v2")) as candidate:
-        assert not Examiner(rig, candidate).judge(asked).zeros_would_pass
-    fast = subject(f"{FP8}/v2", "total += tl.dot(a, b)", "total = tl.dot(a, b, total)")
-    with rig.kernel(fast) as candidate, pytest.raises(KernelFault, match="values off"):
-        Examiner(rig, candidate).judge(asked)
+    harness = harness_of(FP8)
+    asked = drawn(harness, 2, 16, 4112)
+    with harness.kernel(kernel(f"{FP8}/v2")) as worker:
+        assert not Validator(harness, worker).judge(asked).zeros_would_pass
+    fast = kernel(f"{FP8}/v2", "total += tl.dot(a, b)", "total = tl.dot(a, b, total)")
+    with harness.kernel(fast) as worker, pytest.raises(KernelFault, match="values off"):
+        Validator(harness, worker).judge(asked)

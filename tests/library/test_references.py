@@ -7,9 +7,9 @@ import runpy
 import pytest
 import torch
 
-from kernelmill.stages.contests import baseline_contender, time_together
-from library.rigs import SPECS, rig_of
-from stand_in import stand_in_card
+from kernelmill.bench.contenders import baseline_contender, time_together
+from library.harnesses import SPECS, harness_of
+from stand_in import stand_in_gpu
 from support import StandIns
 
 EPS = 1e-8
@@ -17,32 +17,32 @@ EPS = 1e-8
 
 def drawn(op, scalars=(), **axes):
     """Inputs and the oracle's first output, as lists."""
-    rig = rig_of(op)
-    case = rig.spec.workload_cases[0]
-    inputs = rig.reference.inputs(case.model_copy(update={"axes": axes, "scalars": case.scalars | dict(scalars)}))
-    return rig, inputs, [value.tolist() for value in inputs.values() if torch.is_tensor(value)]
+    harness = harness_of(op)
+    case = harness.spec.workload_cases[0]
+    inputs = harness.reference.inputs(case.model_copy(update={"axes": axes, "scalars": case.scalars | dict(scalars)}))
+    return harness, inputs, [value.tolist() for value in inputs.values() if torch.is_tensor(value)]
 
 
 def test_variational_free_energy():
-    rig, inputs, (o, q, p, like) = drawn("variational_free_energy", B=2, D=5)
+    harness, inputs, (o, q, p, like) = drawn("variational_free_energy", B=2, D=5)
     wanted = [
         sum(q[b][d] * math.log((q[b][d] + EPS) / (p[b][d] + EPS)) - o[b][d] * q[b][d] * like[b][d] for d in range(5))
         for b in range(2)
     ]
-    assert rig.reference.oracle(inputs)[0].tolist() == pytest.approx(wanted, rel=1e-12)
+    assert harness.reference.oracle(inputs)[0].tolist() == pytest.approx(wanted, rel=1e-12)
 
 
 def test_expected_free_energy():
-    rig, inputs, (o, q, pi) = drawn("expected_free_energy", B=2, S=5, P=3)
+    harness, inputs, (o, q, pi) = drawn("expected_free_energy", B=2, S=5, P=3)
     wanted = [
         sum(q[b][s] * math.log((q[b][s] + EPS) / (pi[k][s] + EPS)) - q[b][s] * o[b][s] * pi[k][s] for s in range(5))
         for b, k in itertools.product(range(2), range(3))
     ]
-    assert rig.reference.oracle(inputs)[0].flatten().tolist() == pytest.approx(wanted, rel=1e-12)
+    assert harness.reference.oracle(inputs)[0].flatten().tolist() == pytest.approx(wanted, rel=1e-12)
 
 
 def test_belief_propagation_with_a_zero_among_the_messages():
-    rig, inputs, (m, psi, edge) = drawn("belief_propagation", N=6, S=3)
+    harness, inputs, (m, psi, edge) = drawn("belief_propagation", N=6, S=3)
     sender, node = inputs["adjacency"].nonzero()[0].tolist()
     inputs["messages"][sender, node, 1] = m[sender][node][1] = 0
     wanted = []
@@ -50,7 +50,7 @@ def test_belief_propagation_with_a_zero_among_the_messages():
         others = [k for k in range(6) if edge[i][k] and k != j]
         new = [edge[i][j] * psi[i][s] * math.prod(m[k][i][s] for k in others) for s in range(3)]
         wanted += [value / (sum(new) + EPS) for value in new]
-    (found,) = rig.reference.oracle(inputs)
+    (found,) = harness.reference.oracle(inputs)
     assert found.flatten().tolist() == pytest.approx(wanted, rel=1e-12, abs=0)
     assert found[node, sender, 1] > 0 and not found.diagonal().any()
 
@@ -83,16 +83,16 @@ BASELINES = [
 @pytest.fixture(scope="module")
 def card(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        stand_in_card.install(patch.setattr)
+        stand_in_gpu.install(patch.setattr)
         StandIns(tmp_path_factory.mktemp("card"), patch)
-        yield stand_in_card.Card()
+        yield stand_in_gpu.StandInGpu()
 
 
 @pytest.mark.parametrize(("op", "name", "axes"), BASELINES)
 def test_a_specs_own_baseline_computes_the_op(card, op, name, axes):
     if name == "liger":
         pytest.importorskip("liger_kernel")
-    rig = rig_of(op, card, workloads=[axes | {"dtype": "float32"}])
-    baseline = baseline_contender(rig, name, [0])
-    time_together(rig, [baseline])
+    harness = harness_of(op, card, workloads=[axes | {"dtype": "float32"}])
+    baseline = baseline_contender(harness, name, [0])
+    time_together(harness, [baseline])
     assert (baseline.fault, baseline.objection, list(baseline.timings)) == (None, None, [0])

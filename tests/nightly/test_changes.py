@@ -1,6 +1,6 @@
 import pytest
 
-from kernelmill.nightly.changes import compare, direction
+from kernelmill.bench.changes import compare, direction
 from kernelmill.records.night import Figure, OpNight, VersionNight
 
 
@@ -50,8 +50,8 @@ def nights():
         (figure(90), -1),
         (figure(104), 0),  # significant, but small
         (figure(110, spread=0.2), 0),  # large, but not significant
-        (figure(110, eager=110), 1),  # on the same card eager torch is no excuse
-        (figure(110, card="b", eager=110), 0),  # a slower card
+        (figure(110, eager=110), 1),  # on the same GPU eager torch is no excuse
+        (figure(110, card="b", eager=110), 0),  # a slower GPU
         (figure(100, card="b", eager=80), 0),  # a faster torch
         (figure(110, card="b"), 1),
         (figure(110, card="b", eager=None), 0),
@@ -96,7 +96,7 @@ def test_a_regression_is_not_reported_again_on_each_card_and_marks_do_not_pile_u
         assert nights.add({"v1": 100}, card=card) == []
     assert [mark.figure.card for mark in nights.last.versions["v1"].marks["N=1"]] == list("aefg")
     assert nights.add({"v1": 120}, card="b") == [("slower", "v1")]
-    assert nights.last.changes[0].causes == ["another card"]
+    assert nights.last.changes[0].causes == ["another GPU"]
     assert [nights.add({"v1": 120}, card=card) for card in "ag"] == [[], []]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from kernelmill.cli import main
-from kernelmill.nightly.night import open_night
+from kernelmill.report.night import open_night
 from kernelmill.workspace.plan import plan_workspace
 from support import ADD, ADD_SPEC, GPU, INTERPRETER, THREE_ADDS, WRONG, Workspace, edited, gated, until
 

@@ -1,4 +1,4 @@
-"""format1/ is a workspace as release 0.1 left it after two nights, on the interpreter and on the tests' stand-in card.
+"""format1/ is a workspace as release 0.1 left it after two nights, on the interpreter and on the tests' stand-in GPU.
 
 Later releases must pass this file unchanged, and the workspace is never made again. Its logs are left out.
 """
@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from kernelmill.nightly.history import nights_of, read_night
-from kernelmill.nightly.night import close_night
 from kernelmill.records.op import SpecRecord
 from kernelmill.records.summary import Summary
 from kernelmill.records.version import KeptCase
-from kernelmill.reporting.render import render_reports
+from kernelmill.report.night import close_night
+from kernelmill.report.render import render_reports
+from kernelmill.workspace.history import nights_of, read_night
 from kernelmill.workspace.layout import Layout
 from kernelmill.workspace.plan import plan_workspace
 from kernelmill.workspace.repair import repair

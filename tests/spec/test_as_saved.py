@@ -1,4 +1,4 @@
-"""A spec as people and their editors save it gives the clean file's result, or a message with the line and the mend."""
+"""A spec as people and their editors save it gives the clean file's result, or a message with the line and the fix."""
 
 import math
 

@@ -6,15 +6,15 @@ import re
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from kernelmill.devices.base import Budget
 from kernelmill.errors import SpecError
-from kernelmill.judge.cases import other_paths, schedule
-from kernelmill.judge.sizes import scaled_down
+from kernelmill.execution.devices.base import Budget
 from kernelmill.records.op import SpecRecord
 from kernelmill.spec.expression import evaluate, names_in
 from kernelmill.spec.inputs import TensorInput
 from kernelmill.spec.model import Spec
 from kernelmill.spec.writer import as_yaml
+from kernelmill.verify.cases.schedule import other_paths, schedule
+from kernelmill.verify.cases.sizes import scaled_down
 from spec.samples import EVERY_KEY, TRAPS, seeded, specs
 
 TOKENS = re.findall(r"[\w.]+|\s+|.", EVERY_KEY)

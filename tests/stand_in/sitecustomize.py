@@ -1,4 +1,4 @@
-"""In every process that has this folder on its PYTHONPATH, kernelmill's GPU is the stand-in of stand_in_card.py."""
+"""In every process that has this folder on its PYTHONPATH, kernelmill's GPU is the stand-in of stand_in_gpu.py."""
 
 import importlib.machinery
 import sys
@@ -9,11 +9,11 @@ class Finder:
 
     @staticmethod
     def find_spec(name, path, target=None):
-        if name != "kernelmill.stages.dispatch":
+        if name != "kernelmill.engine.dispatch":
             return None
-        import stand_in_card
+        import stand_in_gpu
 
-        stand_in_card.install(setattr)
+        stand_in_gpu.install(setattr)
         return importlib.machinery.PathFinder.find_spec(name, path)
 
 

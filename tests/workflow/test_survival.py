@@ -43,9 +43,9 @@ def test_a_run_that_is_ended_leaves_no_process_and_the_same_command_finishes_it(
     with monkeypatch.context() as patch:
         patch.delenv("KERNELMILL_IDLE_S")
         run = start_until_held(finished, tmp_path / "gate")
-    assert len(finished.processes) > 4  # Snakemake, a job, its judge, a candidate and their servers
+    assert len(finished.processes) > 4  # Snakemake, a job, its judge, a worker and their servers
     end(run)
-    assert run.wait(25) != 0  # sooner than the candidate's time limit would end it
+    assert run.wait(25) != 0  # sooner than the worker's time limit would end it
     until(lambda: not finished.processes, 20)
     assert finished.new_work() == {("write", "held")}
     (tmp_path / "gate").touch()

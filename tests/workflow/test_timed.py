@@ -1,4 +1,4 @@
-"""The whole workflow with times, on a host with three stand-in cards of which two are visible."""
+"""The whole workflow with times, on a host with three stand-in GPUs of which two are visible."""
 
 import json
 from datetime import datetime
@@ -83,7 +83,7 @@ def test_baselines_are_checked_and_one_that_is_not_installed_is_absent(first_run
 
 
 def test_no_more_jobs_run_at_once_than_the_cards_have_memory_for(first_run):
-    """Two cards of 8 GB take two each, however many cores there are."""
+    """Two GPUs of 8 GB take two each, however many cores there are."""
     weights = {"environment": 1, "spec": 1, "run": 1, "validate": 1, "benchmark": 1, "baselines": 2, "select": 2}
     changes = []
     for line in first_run[0].journal:

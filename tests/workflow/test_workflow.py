@@ -164,7 +164,7 @@ def test_a_gpus_label_without_that_gpu_fails_and_touches_no_other_device(finishe
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_hang_is_tried_twice_and_the_run_goes_on(tmp_path, device):
     on_host = edited(ADD, "    n = x.numel()", "    n = x.numel()\n    while n:\n        print('still here')")
-    # Bounded, at minutes, so that a card is never left spinning.
+    # Bounded, at minutes, so that a GPU is never left spinning.
     spin = "    for _ in range(2**30):\n        tl.atomic_add(out_ptr, 0.0, sem='acq_rel')\n    x = tl.load"
     workspace = Workspace(tmp_path, device).add(
         "add", ADD_SPEC, {"host": on_host, "device": edited(ADD, "    x = tl.load", spin)}

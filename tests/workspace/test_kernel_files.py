@@ -1,9 +1,9 @@
 import pytest
 
 from kernelmill.authoring.versions import add_version
+from kernelmill.engine.write import inspect_source
 from kernelmill.errors import KernelFault, UsageError
 from kernelmill.spec.limits import SOURCE_BYTES
-from kernelmill.stages.write import inspect_source
 from support import ADD, ADD_SPEC
 
 CLEAN = f'"""Größe.\n\nMore.\n"""\n{ADD}'

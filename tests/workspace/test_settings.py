@@ -4,8 +4,8 @@ import pytest
 
 from kernelmill.bundle import PACKAGE
 from kernelmill.errors import UsageError
+from kernelmill.execution.host import Gpu
 from kernelmill.workspace import settings
-from kernelmill.workspace.host import Gpu
 from kernelmill.workspace.settings import read_options, settle
 
 H200 = Gpu("NVIDIA H200", "580.1", 143771)

@@ -5,16 +5,17 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kernelmill.authoring import knowledge
-from kernelmill.diagnosis.findings import AT_THE_FLOOR
+from kernelmill.bench.diagnosis.findings import AT_THE_FLOOR
+from kernelmill.bench.phrases import micros
+from kernelmill.bench.ranking import rank
 from kernelmill.errors import KernelmillError
 from kernelmill.model import Model
 from kernelmill.records.op import Basis, State
 from kernelmill.records.summary import Finding, OpSummary, VersionSummary
 from kernelmill.records.version import TuneRecord, ValidateRecord
-from kernelmill.reporting import wording
-from kernelmill.reporting.gather import OpStory
-from kernelmill.reporting.summarise import summarise
-from kernelmill.timing.ranking import rank
+from kernelmill.report import wording
+from kernelmill.report.gather import OpResults
+from kernelmill.report.summarise import summarise
 
 Pointer = Callable[[str], str]  # how a front end tells its user to read a topic
 
@@ -38,7 +39,7 @@ class Figures(Model):
             return f"{self.workload}: " + (f"{self.traffic:.2f}x the least traffic" if self.traffic else "not measured")
         floor = [f"{self.floor_us / self.us:.0%} of the {self.bound} floor"] if self.floor_us else []
         peers = [f"{wording.factor(ratio)} {name}" for name, ratio in self.speedups.items()]
-        return f"{self.workload}: {', '.join([f'{wording.micros(self.us)} us{self.caveats}', *floor, *peers])}"
+        return f"{self.workload}: {', '.join([f'{micros(self.us)} us{self.caveats}', *floor, *peers])}"
 
 
 class Check(VersionSummary):
@@ -79,27 +80,27 @@ def failure_in_words(entry: VersionSummary, file: Path, pointer: Pointer, detail
     assert entry.help
     trail = detail.strip()[-_LONGEST_DETAIL:].splitlines() if entry.verdict == "crashed" else []
     repro = [f"Reproduce: python {shlex.quote(entry.repro)} {shlex.quote(str(file))}"] if entry.repro else []
-    advice = f"{_cure(entry.help)} More: {pointer(entry.help)}"
+    advice = f"{_fix(entry.help)} More: {pointer(entry.help)}"
     return "\n  ".join([f"{entry.verdict}. {entry.reason}", *entry.hints, *trail, *repro, advice])
 
 
-def check_of(story: OpStory, name: str) -> Check:
-    op, version = summarise(story), story.versions.get(name)
+def check_of(results: OpResults, name: str) -> Check:
+    op, version = summarise(results), results.versions.get(name)
     if not version or version.summary.verdict is None:
-        raise KernelmillError(op.error or f"specs/{story.plan.name} changed during the run: try again")
+        raise KernelmillError(op.error or f"specs/{results.plan.name} changed during the run: try again")
     validated, tuned = version.records.get("validate"), version.records.get("tune")
-    weights = [workload.weight for workload in story.plan.spec.workloads]
-    ranking = rank({other: found.costs for other, found in story.versions.items() if found.benchmark}, weights)
+    weights = [workload.weight for workload in results.plan.spec.workloads]
+    ranking = rank({other: found.costs for other, found in results.versions.items() if found.benchmark}, weights)
     tied = []
-    if story.selection and op.state != "evaluation":
-        ranking = story.selection.ranking
-        first = [*ranking[:1], *story.selection.tied]
+    if results.selection and op.state != "evaluation":
+        ranking = results.selection.ranking
+        first = [*ranking[:1], *results.selection.tied]
         tied = [other for other in first if other != name] if name in first else []
     figures, topic = figures_of(op, name) if version.benchmark else [], version.summary.help
-    advice, topic = (_cure(topic), topic) if topic else _advice(op.versions[name].findings, figures, weights)
+    advice, topic = (_fix(topic), topic) if topic else _advice(op.versions[name].findings, figures, weights)
     return Check(
         **dict(op.versions[name]) | {"help": topic},
-        op=story.plan.name,
+        op=results.plan.name,
         version=name,
         file=version.plan.source,
         detail="\n".join(record.detail for record in version.records.values() if record.detail),
@@ -121,7 +122,7 @@ def next_step(name: str, op: OpSummary) -> str:
     """For someone at the command line."""
     run = f"`kernelmill run --config ops={name}`"
     if op.error:
-        return f"mend the cause, then {run}: {op.error}"
+        return f"fix the cause, then {run}: {op.error}"
     if op.state == "evaluation":
         return f"{run} judges what is pending"
     if op.state == "end":
@@ -147,8 +148,8 @@ def figures_of(op: OpSummary, name: str) -> list[Figures]:
     return figures
 
 
-def _cure(topic: str) -> str:
-    return f"Try: {knowledge.cure(topic)}"
+def _fix(topic: str) -> str:
+    return f"Try: {knowledge.fix(topic)}"
 
 
 def _advice(findings: list[Finding], figures: list[Figures], weights: list[float]) -> tuple[str, str | None]:
@@ -164,9 +165,9 @@ def _advice(findings: list[Finding], figures: list[Figures], weights: list[float
     if stake > sum(max(stakes.get(shown, 0), 0) for shown in (flaw.workloads if flaw else [])):
         return f"Try: work on {figures[index].workload}, which has the most to gain. No rule says why.", "tuning"
     if flaw:
-        return _cure(flaw.topic), flaw.topic
+        return _fix(flaw.topic), flaw.topic
     if findings and explained == stakes.keys():
-        return knowledge.cure(AT_THE_FLOOR), AT_THE_FLOOR
+        return knowledge.fix(AT_THE_FLOOR), AT_THE_FLOOR
     if any(entry.us for entry in figures):
         return "No rule finds a flaw, and the floor does not say what is left to gain.", "tuning"
     return "No rule finds a flaw, so only a GPU can tell it from others like it.", None

@@ -1,4 +1,4 @@
-"""Looks at what a run needs on this host, and says how to mend what is amiss."""
+"""Looks at what a run needs on this host, and says how to fix what is amiss."""
 
 import contextlib
 import importlib.util
@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Literal
 
 from kernelmill.authoring.workbench import Workbench
-from kernelmill.container.image import runtime
 from kernelmill.errors import KernelmillError
+from kernelmill.execution.host import Gpu, find_gpus, software
 from kernelmill.model import Model
 from kernelmill.records.environment import EnvironmentRecord
-from kernelmill.workspace.host import Gpu, find_gpus, software
+from kernelmill.workspace.container.image import runtime
 from kernelmill.workspace.layout import SPECS
 
 _OLDEST = {"torch": (2, 11), "triton": (3, 6)}

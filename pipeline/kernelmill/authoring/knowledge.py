@@ -8,8 +8,8 @@ from typing import Any, get_args
 
 import yaml
 
+from kernelmill.authoring.derive.messages import Pattern
 from kernelmill.bundle import KNOWLEDGE, LIBRARY
-from kernelmill.derive.messages import Pattern
 from kernelmill.errors import UsageError
 from kernelmill.model import Model
 from kernelmill.spec.model import Spec
@@ -57,7 +57,7 @@ def finding_entries() -> dict[str, str]:
     return _entries_of("findings")
 
 
-def cure(topic: str) -> str:
+def fix(topic: str) -> str:
     """The first paragraph of an entry on an error or a finding."""
     return " ".join((error_entries() | finding_entries())[topic].split("\n\n")[1].split())
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kernelmill.authoring import knowledge
+from kernelmill.authoring.derive.client import derive
+from kernelmill.authoring.derive.messages import Derived, FromExamples, FromProblem
+from kernelmill.authoring.derive.program import defines
 from kernelmill.authoring.versions import add_version, folder_of
 from kernelmill.bundle import EXAMPLE_OP, KNOWLEDGE, LIBRARY, SLURM_PROFILE
-from kernelmill.derive.client import derive
-from kernelmill.derive.messages import Derived, FromExamples, FromProblem
-from kernelmill.derive.program import defines
 from kernelmill.errors import UsageError
 from kernelmill.files import write_atomically
 from kernelmill.model import Model

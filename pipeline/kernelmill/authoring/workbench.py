@@ -11,16 +11,16 @@ from pathlib import Path
 
 import yaml
 
-from kernelmill.container.image import choose_image
 from kernelmill.errors import KernelmillError, SpecError, UsageError
-from kernelmill.process.tree import die_with_parent
+from kernelmill.execution.dependencies import python_path
+from kernelmill.execution.host import find_gpu
+from kernelmill.execution.process.tree import die_with_parent
 from kernelmill.records.summary import OpSummary, Summary
-from kernelmill.reporting.gather import OpStory, gather
-from kernelmill.reporting.summarise import summarise, summarise_refusal
+from kernelmill.report.gather import OpResults, gather
+from kernelmill.report.summarise import summarise, summarise_refusal
 from kernelmill.workflow.command import default_config, snakemake_command
 from kernelmill.workflow.focus import FOCUS, Focus
-from kernelmill.workspace.dependencies import python_path
-from kernelmill.workspace.host import find_gpu
+from kernelmill.workspace.container.image import choose_image
 from kernelmill.workspace.layout import Layout
 from kernelmill.workspace.plan import Plan, plan_op, plan_workspace
 from kernelmill.workspace.settings import read_options, settle, unusual
@@ -61,13 +61,13 @@ class Workbench:
         choose_shown(self.plan(), Variant(words=unusual(self.options), machine=self.settings.machine))
         return shown_plan(self.settings.device, self.settings.key)
 
-    def story(self, op: str) -> OpStory:
+    def results(self, op: str) -> OpResults:
         """Raises SpecError if its spec is refused."""
         return gather(plan_op(self.layout, self.settings.key, op))
 
     def summary(self, op: str) -> OpSummary:
         try:
-            return summarise(self.story(op))
+            return summarise(self.results(op))
         except SpecError as error:
             return summarise_refusal(str(error))
 

@@ -16,14 +16,14 @@ from tabulate import tabulate
 
 from kernelmill.authoring import doctor, knowledge, scaffold
 from kernelmill.authoring.checking import check_of, next_step
-from kernelmill.authoring.comparing import compare_versions
+from kernelmill.authoring.diff import compare_versions
 from kernelmill.authoring.versions import add_version, folder_of
 from kernelmill.authoring.workbench import Workbench
 from kernelmill.errors import UsageError
+from kernelmill.execution.process.tree import die_with_parent
 from kernelmill.export.command import export
-from kernelmill.process.tree import die_with_parent
 from kernelmill.records.summary import Summary
-from kernelmill.reporting import wording
+from kernelmill.report import wording
 from kernelmill.spec.loader import load_spec
 from kernelmill.spec.model import REFERENCE_FILE
 from kernelmill.workflow.command import snakemake_command
@@ -108,7 +108,7 @@ def _check(args: Namespace) -> Outcome:
         raise UsageError(f"there is no specs/{op}: `kernelmill new {op}` makes it")
     version = file.stem if is_in_place else add_version(op, read_source(file)).stem
     bench.run(Focus(op=op, version=version, force=args.force), _show_progress)
-    check = check_of(bench.story(op), version)
+    check = check_of(bench.results(op), version)
     step = next_step(op, bench.summary(op))
     copied = [] if is_in_place else [f"{args.file} is {check.file}."]
     text = "\n".join([*copied, check.in_words("`kernelmill explain {}`".format), f"{op} is at {check.state}: {step}."])
@@ -124,7 +124,7 @@ def _diff(args: Namespace) -> Outcome:
     demand_workspace()
     if not folder_of(args.op).is_dir():
         raise UsageError(f"there is no specs/{args.op}")
-    found = compare_versions(Workbench(args.config).story(args.op), args.versions, args.workload - 1, args.ir)
+    found = compare_versions(Workbench(args.config).results(args.op), args.versions, args.workload - 1, args.ir)
     return Outcome(found.in_words(shutil.get_terminal_size((160, 0)).columns), found.model_dump(mode="json"))
 
 
@@ -142,15 +142,15 @@ def _export(args: Namespace) -> Outcome:
         for op, why in by_torch.items()
     ]
     lines += [f"Left out {op}: {why}" for op, why in left_out.items()]
-    if doubted := [op for op, selection in package.ops.items() if selection.has_doubts]:
-        lines.append(f"Provisional: some times that chose the kernels of {', '.join(doubted)} are in doubt.")
+    if noisy := [op for op, selection in package.ops.items() if selection.has_doubts]:
+        lines.append(f"Warning: the timing of {', '.join(noisy)} was noisy, so the ranking may change.")
     if done.platform and done.platform.kind != "cuda":
         lines.append("Provisional: these kernels were chosen by counted traffic, and have not run on a GPU.")
     lines.append(f"Next: pip install {folder}")
     data = {"package": package.name, "ops": package.functions, "left_out": left_out, "runs_torch": by_torch}
     return Outcome(
         "\n".join(lines),
-        data | {"device": done.platform and done.platform.name, "in_doubt": doubted},
+        data | {"device": done.platform and done.platform.name, "in_doubt": noisy},
         REJECTED if done.rejected else 0,
     )
 
@@ -191,7 +191,7 @@ def _mcp(args: Namespace) -> Outcome:
         raise UsageError('the server needs the MCP SDK: install kernelmill with its extra, as in pip install ".[mcp]"')
     if args.context_budget < 1:
         raise UsageError(f"--context-budget {args.context_budget}: give a number of tokens, 1 or more")
-    from kernelmill.mcp_server.server import serve
+    from kernelmill.mcp.server import serve
 
     os.chdir(args.directory)
     demand_workspace()

@@ -41,9 +41,9 @@ def export(bench: Workbench, folder: Path, name: str | None = None, progress: Pr
     why_not = dict.fromkeys(earlier.keys() - set(known), "it is not in specs/")
     for op in (op for op in known if op in (bench.options.ops or known) or op in earlier):
         try:
-            story = bench.story(op)
-            parameters_of(story.plan.spec)
-            ops[op] = select_from(story)
+            results = bench.results(op)
+            parameters_of(results.plan.spec)
+            ops[op] = select_from(results)
         except (SpecError, UsageError) as why:
             why_not[op] = str(why)
     _demand_some([*ops, *earlier], why_not, bench)

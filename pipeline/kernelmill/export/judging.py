@@ -27,7 +27,7 @@ def judge_package(package: Package, bench: Workbench, progress: Progress) -> dic
         for name, content in package.files().items():
             write_atomically(root / "package" / name, content)
         for op, selection in package.ops.items():
-            snapshot, folder = selection.story.plan.snapshot, root / SPECS / op
+            snapshot, folder = selection.results.plan.snapshot, root / SPECS / op
             spec = snapshot.spec.model_dump(mode="json", by_alias=True, exclude_defaults=True)
             write_atomically(folder / SPEC_FILE, as_yaml(spec))
             write_atomically(folder / f"{_VERSION}.py", package.as_version(op, root / "package"))
@@ -36,5 +36,5 @@ def judge_package(package: Package, bench: Workbench, progress: Progress) -> dic
         apart = bench.elsewhere(root, ops=list(package.ops))
         apart.run(None, progress, flags=["--until", "validate"])
         with contextlib.chdir(root):
-            records = {op: list(apart.story(op).versions[_VERSION].records.values()) for op in package.ops}
+            records = {op: list(apart.results(op).versions[_VERSION].records.values()) for op in package.ops}
     return {op: next((record for record in found if not record.passed), found[-1]) for op, found in records.items()}

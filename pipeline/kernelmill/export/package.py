@@ -14,7 +14,7 @@ from kernelmill.export.selection import Selection
 from kernelmill.files import digest
 from kernelmill.records.environment import Platform
 from kernelmill.records.op import Behaviour
-from kernelmill.reporting import wording
+from kernelmill.report import wording
 from kernelmill.spec.inputs import Index, IntRange, Order, TensorInput
 from kernelmill.spec.model import REFERENCE_FILE, Spec
 from kernelmill.templating import templates_in
@@ -58,11 +58,11 @@ class Package:
         return self._render("version.py", op=op, folder=str(folder), stamp=stamp)
 
     def signature(self, op: str) -> str:
-        return f"{self.functions[op]}({signature_of(parameters_of(self.ops[op].story.plan.spec))})"
+        return f"{self.functions[op]}({signature_of(parameters_of(self.ops[op].results.plan.spec))})"
 
     def by_name(self, op: str) -> dict[str, str]:
         """The function's parameter for each of the spec's inputs."""
-        spec = self.ops[op].story.plan.spec
+        spec = self.ops[op].results.plan.spec
         return {name: parameter.name for name, parameter in zip(spec.inputs, parameters_of(spec), strict=True)}
 
     def other_imports(self, op: str) -> list[str]:
@@ -71,7 +71,7 @@ class Package:
         nodes = [node for tree in trees for node in tree.body]
         names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
         names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
-        if not (reference := self.ops[op].story.plan.spec.reference).startswith(REFERENCE_FILE):
+        if not (reference := self.ops[op].results.plan.spec.reference).startswith(REFERENCE_FILE):
             names.append(reference)
         return sorted({name.partition(".")[0] for name in names} - {"torch", "triton", *sys.stdlib_module_names})
 
@@ -84,7 +84,7 @@ class Package:
 
     def _op_files(self, op: str) -> Files:
         selection, function = self.ops[op], self.functions[op]
-        snapshot = selection.story.plan.snapshot
+        snapshot = selection.results.plan.snapshot
         spec, parameters = snapshot.spec, parameters_of(snapshot.spec)
         file, _, attribute = spec.reference.rpartition(":")
         assert self._platform

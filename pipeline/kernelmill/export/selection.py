@@ -4,24 +4,24 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from kernelmill.bench.ranking import cost_of, front_among
 from kernelmill.errors import UsageError
+from kernelmill.execution.cuda_cpp import needs_more_than_triton
 from kernelmill.export.interface import identifier
 from kernelmill.records.op import Behaviour, Returns, SpecRecord
 from kernelmill.records.version import ValidateRecord, WriteRecord
-from kernelmill.reporting.gather import OpStory, VersionStory
-from kernelmill.reporting.summarise import summarise
+from kernelmill.report.gather import OpResults, VersionResults
+from kernelmill.report.summarise import summarise
 from kernelmill.spec.inputs import BATCH
-from kernelmill.timing.ranking import cost_of, front_among
-from kernelmill.workspace.cuda_cpp import needs_more_than_triton
 
 
 @dataclass(frozen=True)
 class Selection:
-    story: OpStory
+    results: OpResults
     returns: Returns
     behaviour: Behaviour
     routes: list[dict[str, Any]]  # the fields of runtime.routes.Route
-    kernels: dict[str, VersionStory]  # by module
+    kernels: dict[str, VersionResults]  # by module
     most_elements: int  # in one input
     has_doubts: bool = False  # in any of the op's times: a loser may have lost by one
 
@@ -35,20 +35,22 @@ class Selection:
         return self.behaviour.random == "seeded" or self.behaviour.is_mask
 
 
-def select_from(story: OpStory) -> Selection:
+def select_from(results: OpResults) -> Selection:
     """Raises UsageError if the op has nothing to export."""
-    summary, spec = summarise(story), story.plan.spec
+    summary, spec = summarise(results), results.plan.spec
     if summary.state != "end":
         raise UsageError(f"it is at `{summary.state}`: {summary.error or summary.missing}")
-    assert story.selection
-    field = {name: version for name in story.selection.ranking if _needs_only_triton(version := story.versions[name])}
-    eager = story.baselines.timings.get("eager", {}) if story.baselines else {}
+    assert results.selection
+    field = {
+        name: version for name in results.selection.ranking if _needs_only_triton(version := results.versions[name])
+    }
+    eager = results.baselines.timings.get("eager", {}) if results.baselines else {}
     routes: list[dict[str, Any]] = []
     modules: dict[str, str] = {}
     for index, case in enumerate(spec.workload_cases):
         if not (costs := {name: version.costs[index] for name, version in field.items() if index in version.costs}):
             continue
-        best = front_among(costs, story.selection.leaders)[0]
+        best = front_among(costs, results.selection.leaders)[0]
         benchmark = field[best].benchmark
         assert benchmark
         routes.append(
@@ -65,21 +67,21 @@ def select_from(story: OpStory) -> Selection:
         )
     if not routes:
         raise UsageError("no version that needs only torch and Triton was judged on a workload")
-    tried = SpecRecord.read(story.plan.records["spec"])
+    tried = SpecRecord.read(results.plan.records["spec"])
     assert tried.returns
     in_workloads = [math.prod(shape) for case in spec.workload_cases for shape in spec.shapes(case).values()]
     most = max(min(_most_judged(field[name]) for name in modules), *in_workloads)
     kernels = {module: field[name] for name, module in modules.items()}
-    return Selection(story, tried.returns, tried.behaviour, routes, kernels, most, summary.has_doubts)
+    return Selection(results, tried.returns, tried.behaviour, routes, kernels, most, summary.has_doubts)
 
 
-def _needs_only_triton(version: VersionStory) -> bool:
+def _needs_only_triton(version: VersionResults) -> bool:
     written, source = version.records["write"], version.source.encode()
     assert isinstance(written, WriteRecord)
     return not needs_more_than_triton(source, written.requires)
 
 
-def _most_judged(version: VersionStory) -> int:
+def _most_judged(version: VersionResults) -> int:
     judged = version.records["validate"]
     assert isinstance(judged, ValidateRecord) and judged.coverage
     return judged.coverage.most_elements

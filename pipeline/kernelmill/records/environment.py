@@ -8,7 +8,7 @@ from kernelmill.records.measurement import Timer
 
 DeviceKind = Literal["cuda", "interpreter"]
 
-MEMORY_GB = 8.0  # of the host, for one candidate
+MEMORY_GB = 8.0  # of the host, for one worker
 
 
 class Platform(Model):

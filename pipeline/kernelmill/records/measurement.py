@@ -51,7 +51,7 @@ class Spread(Model):
 
 class Timing(Model):
     timer: Timer = "cupti"
-    gpu: str  # the card's UUID
+    gpu: str  # the GPU's UUID
     samples_us: list[PositiveFloat] = Field(min_length=1)
     host_us: float  # what a call costs the CPU; not part of the samples
     extra_bytes: int | None = None  # the most that a call holds beyond its inputs and outputs
@@ -65,7 +65,7 @@ class Timing(Model):
 
     @property
     def is_disturbed(self) -> bool:
-        """Whether the card, and not the kernel, may have made it slow."""
+        """Whether the GPU, and not the kernel, may have made it slow."""
         return "busy" in self.doubts or "throttled" in self.doubts
 
 

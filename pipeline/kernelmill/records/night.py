@@ -21,9 +21,9 @@ class Figure(Model):
     low: PositiveFloat
     high: PositiveFloat
     card: str | None = None
-    eager: PositiveFloat | None = None  # eager torch's time on that card that night
+    eager: PositiveFloat | None = None  # eager torch's time on that GPU that night
     timer: Timer = "cupti"
-    busy: bool = False  # another program was on the card
+    busy: bool = False  # another program was on the GPU
     throttled: bool = False
 
 
@@ -41,7 +41,7 @@ class VersionNight(Model):
     seed: int | None = None
     circumstances: Circumstances
     figures: dict[str, Figure] = {}  # by workload, in words
-    marks: dict[str, list[Mark]] = {}  # the oldest, then one for each of the latest other cards
+    marks: dict[str, list[Mark]] = {}  # the oldest, then one for each of the latest other GPUs
 
 
 class Change(Model):

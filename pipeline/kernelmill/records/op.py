@@ -56,7 +56,7 @@ class BaselinesRecord(Record):
 class LateFailure(Model):
     verdict: Rejection
     reason: str
-    doubtful: bool = False  # a loaded machine could have caused it
+    transient: bool = False  # a loaded machine could have caused it
     benchmark: str | None = None  # names the record that it overrules
 
 

@@ -22,7 +22,7 @@ class SkippedConfig(Model):
 
 
 class Winner(Model):
-    """With the times of the contest in which it beat the version's own default."""
+    """With the times of the comparison in which it beat the version's own default."""
 
     config: int
     us: float

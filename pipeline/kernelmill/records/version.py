@@ -26,7 +26,7 @@ class VersionRecord(Record):
     outcome: Verdict | Literal["skipped"]
     reason: Printable | None = None  # one line
     detail: Printable = ""  # the traceback, or the end of what the kernel printed
-    doubtful: bool = False  # a loaded machine could have caused the failure
+    transient: bool = False  # a loaded machine could have caused the failure
     scratch: list[str] = []  # the tensors that the kernel kept from one call to the next, such as "int32[528]"
 
     @property

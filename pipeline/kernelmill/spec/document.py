@@ -22,7 +22,7 @@ _TEXT_KEYS = ("op", "reference", "where", "batch_axes", "mutates", "baselines", 
 _LONGEST_NUMERAL = 100
 _TOO_DEEP = f"nested deeper than the limit of {limits.NESTING} levels"
 
-# What a line that does not parse may look like, and the mend.
+# What a line that does not parse may look like, and the fix.
 _SLIPS = (
     (r"^ *\t", "this line is indented with a tab: use spaces"),
     (r"^\s*```", "this line is Markdown's fence: remove it"),
@@ -101,14 +101,14 @@ def _parse(text: str) -> _Node | None:
         lines = text.split("\n")
         at, began = (mark.line + 1 if mark else 1 for mark in (error.problem_mark, error.context_mark))
         for number in at, at - 1, began:
-            for pattern, mend in _SLIPS if 0 < number <= len(lines) else ():
+            for pattern, fix in _SLIPS if 0 < number <= len(lines) else ():
                 if re.search(pattern, lines[number - 1]):
-                    raise Unreadable(number, mend) from None
+                    raise Unreadable(number, fix) from None
         if "nesting depth" in str(error.problem):  # libyaml looks ahead, and meets a limit of its own first
             raise Unreadable(at, _TOO_DEEP) from None
         context = f" ({error.context} on line {began})" if error.context_mark else ""
-        mend = "check the indentation and the brackets, and quote text that holds : or #"
-        raise Unreadable(min(at, len(lines)), f"{error.problem}{context}: {mend}") from None
+        fix = "check the indentation and the brackets, and quote text that holds : or #"
+        raise Unreadable(min(at, len(lines)), f"{error.problem}{context}: {fix}") from None
 
 
 def _compose(events: Iterator[Any]) -> _Node | None:

@@ -14,7 +14,7 @@ from kernelmill.spec import limits
 from kernelmill.spec.document import Document, Unreadable
 from kernelmill.spec.inputs import Choice, Constant, Index, IntRange, Order, TensorInput
 from kernelmill.spec.model import REFERENCE_FILE, Axis, Inconsistent, Place, Spec, VersionNote
-from kernelmill.spec.words import closest, mend_for_key
+from kernelmill.spec.words import closest, fix_for_key
 
 SPEC_FILE = "spec.yaml"
 OTHER_SPEC_FILE = "spec.yml"
@@ -102,7 +102,7 @@ def _explain(details: ErrorDetails) -> tuple[Place, str]:
     place, given = _place(details), details["input"]
     within = f" in {_path(place[:-1])}" if len(place) > 1 else ""
     if details["type"] == "extra_forbidden":
-        return place, f'unknown key "{place[-1]}"{within}{_mend(place, given)}'
+        return place, f'unknown key "{place[-1]}"{within}{_fix(place, given)}'
     if details["type"] == "missing":
         return place, f"{_path(place)} is missing" if isinstance(
             place[-1], int
@@ -115,7 +115,7 @@ def _explain(details: ErrorDetails) -> tuple[Place, str]:
     return place, f"{_path(place)}: {wanted[0].lower()}{wanted[1:]}, not {found}{brackets}"
 
 
-def _mend(place: Place, given: Any) -> str:
+def _fix(place: Place, given: Any) -> str:
     key, known = str(place[-1]), _keys_in(place[:-1])
     if place[0] == "versions" and given == "" and not closest(key, known):
         return "; put a note that holds a comma in quotes"
@@ -123,7 +123,7 @@ def _mend(place: Place, given: Any) -> str:
         return "; it belongs to another kind of input"
     if key in Spec.model_fields and not closest(key, known):
         return "; it belongs at the top level, with no indentation"
-    return mend_for_key(key, known) or f"; the keys here are {', '.join(known)}"
+    return fix_for_key(key, known) or f"; the keys here are {', '.join(known)}"
 
 
 def _keys_in(place: Place) -> list[str]:

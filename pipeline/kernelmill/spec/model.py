@@ -35,7 +35,7 @@ from kernelmill.spec.inputs import (
     TensorInput,
     WrittenDType,
 )
-from kernelmill.spec.words import mend_for_key, whole
+from kernelmill.spec.words import fix_for_key, whole
 
 REFERENCE_FILE = "reference.py"
 BUILT_IN_BASELINES = ("eager", "compile")
@@ -44,7 +44,7 @@ Place = tuple[str | int, ...]
 
 
 class Inconsistent(ValueError):
-    """Parts of a spec disagree; `place` leads to the one to mend."""
+    """Parts of a spec disagree; `place` leads to the one to fix."""
 
     def __init__(self, place: Place, message: str) -> None:
         super().__init__(message)
@@ -316,8 +316,8 @@ class Spec(Model):
             raise Inconsistent(("workloads", index), f"{subject} gives no size for {_listed(missing)}")
 
     def _no_such_axis(self, place: Place, subject: str, name: str, *others: str) -> Inconsistent:
-        mend = mend_for_key(name, [*self.limits, *others])
-        return Inconsistent(place, f'{subject} names axis "{name}", but the inputs use {_listed(self.limits)}{mend}')
+        fix = fix_for_key(name, [*self.limits, *others])
+        return Inconsistent(place, f'{subject} names axis "{name}", but the inputs use {_listed(self.limits)}{fix}')
 
 
 def _listed(names: Any) -> str:

@@ -68,7 +68,7 @@ def closest(written: str, known: Iterable[str]) -> str | None:
     return by_lower_case[close[0]] if close else None
 
 
-def mend_for_key(written: str, known: Iterable[str]) -> str:
+def fix_for_key(written: str, known: Iterable[str]) -> str:
     """The end of a message on an unknown key; empty if nothing is likely."""
     if ":" in written:
         return "; put a space after the colon"

@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from kernelmill.bundle import module_command
-from kernelmill.container.binds import bind_arguments, node_binds
-from kernelmill.container.image import runtime
 from kernelmill.errors import KernelmillError, UsageError
-from kernelmill.process.keeper import Keeper
+from kernelmill.execution.gpus import jobs_per_gpu
+from kernelmill.execution.host import find_gpus
+from kernelmill.execution.process.supervisor import Supervisor
 from kernelmill.workflow.manifest import MANIFEST, Container, Manifest
 from kernelmill.workflow.run import Run
-from kernelmill.workspace.cards import jobs_per_card
-from kernelmill.workspace.host import find_gpus
+from kernelmill.workspace.container.binds import bind_arguments, node_binds
+from kernelmill.workspace.container.image import runtime
 from kernelmill.workspace.layout import Layout, log_of
 from kernelmill.workspace.plan import OP_NAME
 from kernelmill.workspace.settings import Options
@@ -56,8 +56,8 @@ class Driver:
                 self._manifest = Manifest.read(MANIFEST)
             container, settings = self._manifest.container, self._manifest.settings
             python = _IMAGE_PYTHON if container else sys.executable
-            self._keeper = Keeper(python, self._enter(container) if container else [])
-            atexit.register(self._keeper.close)
+            self._supervisor = Supervisor(python, self._enter(container) if container else [])
+            atexit.register(self._supervisor.close)
         self.layout = Layout(settings.device)
         self.environment = str(self.layout.environment(settings.key))
         self.stamp = str(self._run.stamp if self._run else self.layout.stamp)
@@ -156,7 +156,7 @@ class Driver:
     def _share_the_gpu(self) -> None:
         if not (self._gpu and self._gpu.memory_mib):
             return
-        jobs = jobs_per_card(self._gpu.memory_mib) * len(self._gpus)
+        jobs = jobs_per_gpu(self._gpu.memory_mib) * len(self._gpus)
         self._workflow.register_resource("gpu_jobs", jobs)
         if scheduler := self._workflow.scheduler:
             # Without this, a scheduler that exists already counts what jobs give back, but not what they take.
@@ -169,7 +169,7 @@ class Driver:
         def handle(*arguments: Any) -> None:
             assert callable(previous)
             self._interrupted = True
-            self._keeper.dismiss()
+            self._supervisor.dismiss()
             if number == signal.SIGINT:
                 previous(*arguments)
             else:  # Snakemake's handler waits for a lock, which the interrupted thread may hold
@@ -182,7 +182,7 @@ class Driver:
         settings = ",".join(f"{name}={value}" for name, value in self._manifest.settings if value is not None)
         command = [*module_command(python, "kernelmill.workflow.job"), "--settings", settings]
         if self._manifest.settings.kind == "cuda" and len(self._gpus) > 1:
-            command += ["--cards", ",".join(f"{gpu.uuid}={wanted}" for wanted, gpu in self._gpus.items())]
+            command += ["--gpus", ",".join(f"{gpu.uuid}={wanted}" for wanted, gpu in self._gpus.items())]
         return shlex.join(command)
 
     def _say_goodbye(self) -> None:

@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from kernelmill.errors import KernelmillError, MachineFault
-from kernelmill.process import watchdog
-from kernelmill.process.address import KEEPER
-from kernelmill.process.client import Child
-from kernelmill.process.keeper import call_keeper
+from kernelmill.execution.process import watchdog
+from kernelmill.execution.process.address import SUPERVISOR
+from kernelmill.execution.process.client import Child
+from kernelmill.execution.process.supervisor import call_supervisor
 from kernelmill.workspace.turn import failure_in_this_run, join_run
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--settings", required=True, type=_pairs)
-    parser.add_argument("--cards", type=_pairs, help="where there are several: UUID=NAME IN CUDA_VISIBLE_DEVICES,...")
+    parser.add_argument("--gpus", type=_pairs, help="where there are several: UUID=NAME IN CUDA_VISIBLE_DEVICES,...")
     parser.add_argument("stage")
     parser.add_argument("--op", action="append", default=[])
     parser.add_argument("--spec")
@@ -41,7 +41,7 @@ def main() -> int:
             elif args.stage == "demand":
                 _demand_end(args.settings, args.op)
             else:
-                line = _write(job) if args.stage == "write" else _delegate(job, args.log, args.cards)
+                line = _write(job) if args.stage == "write" else _delegate(job, args.log, args.gpus)
                 sys.stderr.write(f"{line}\n")
     except KeyboardInterrupt:
         return 130
@@ -57,12 +57,12 @@ def _pairs(text: str) -> dict[str, str]:
     return dict(pair.split("=") for pair in text.split(","))
 
 
-def _delegate(job: dict[str, Any], log: Path, cards: dict[str, str] | None) -> str:
+def _delegate(job: dict[str, Any], log: Path, gpus: dict[str, str] | None) -> str:
     with contextlib.ExitStack() as stack:
-        variables = {"CUDA_VISIBLE_DEVICES": stack.enter_context(_card_for(job, cards))} if cards else {}
-        lifelines = [stack.enter_context(call_keeper(os.environ[KEEPER]))] if KEEPER in os.environ else []
+        variables = {"CUDA_VISIBLE_DEVICES": stack.enter_context(_gpu_for(job, gpus))} if gpus else {}
+        lifelines = [stack.enter_context(call_supervisor(os.environ[SUPERVISOR]))] if SUPERVISOR in os.environ else []
         output = stack.enter_context(log.open("a"))
-        judge = Child("kernelmill.stages.dispatch:serve", output.fileno(), cwd=Path.cwd(), variables=variables)
+        judge = Child("kernelmill.engine.dispatch:serve", output.fileno(), cwd=Path.cwd(), variables=variables)
         stack.enter_context(judge)
         try:
             judge.channel.send_bytes(json.dumps(job).encode())
@@ -81,30 +81,30 @@ def _delegate(job: dict[str, Any], log: Path, cards: dict[str, str] | None) -> s
 # The functions below import what they need themselves, which spares every other job the time.
 
 
-def _card_for(job: dict[str, Any], cards: dict[str, str]) -> contextlib.AbstractContextManager[str]:
-    """Any card can judge, but an op's times all come from one."""
-    from kernelmill.workspace.cards import take_card
+def _gpu_for(job: dict[str, Any], gpus: dict[str, str]) -> contextlib.AbstractContextManager[str]:
+    """Any GPU can judge, but an op's times all come from one."""
+    from kernelmill.execution.gpus import take_gpu
     from kernelmill.workspace.layout import Layout
 
     is_timed = job["stage"] in ("tune", "benchmark", "baselines", "select", "compare")
-    return take_card(cards, Layout(job["settings"]["device"]).home_card(job["op"]) if is_timed else None)
+    return take_gpu(gpus, Layout(job["settings"]["device"]).home_gpu(job["op"]) if is_timed else None)
 
 
 def _give_up_on_reference(job: dict[str, Any], log: Path) -> None:
-    from kernelmill.stages.job import Job, fail_for_good, reference_timeout
+    from kernelmill.engine.job import Job, fail_for_good, reference_timeout
 
     fail_for_good(stuck := Job.model_validate(job), reference_timeout(stuck, log.read_text(errors="replace")))
 
 
 def _write(job: dict[str, Any]) -> str:
-    from kernelmill.stages.job import Job, perform
-    from kernelmill.stages.write import write_version
+    from kernelmill.engine.job import Job, perform
+    from kernelmill.engine.write import write_version
 
     return perform(Job.model_validate(job), write_version)
 
 
 def _report(settings: dict[str, str]) -> None:
-    from kernelmill.reporting.render import render_reports
+    from kernelmill.report.render import render_reports
     from kernelmill.workflow.focus import Focus
     from kernelmill.workspace.shown import shown_plan
 

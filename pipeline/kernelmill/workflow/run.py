@@ -7,21 +7,21 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from kernelmill.container.binds import workspace_binds
-from kernelmill.container.image import build, choose_image
 from kernelmill.errors import KernelmillError, UsageError
-from kernelmill.nightly.night import close_night, name_of_night, open_night
+from kernelmill.execution.host import INTERPRETER, Gpu
 from kernelmill.records.night import Night
 from kernelmill.records.summary import Summary
-from kernelmill.reporting.render import render_reports, reports_are_current
-from kernelmill.reporting.terminal import closing_table, night_in_words
+from kernelmill.report.night import close_night, name_of_night, open_night
+from kernelmill.report.render import render_reports, reports_are_current
+from kernelmill.report.terminal import closing_table, night_in_words
 from kernelmill.workflow.focus import Focus
 from kernelmill.workflow.manifest import MANIFEST, Container, Manifest, OpPaths
-from kernelmill.workspace.host import INTERPRETER, Gpu
+from kernelmill.workspace.container.binds import workspace_binds
+from kernelmill.workspace.container.image import build, choose_image
 from kernelmill.workspace.layout import Layout, fault_of, targets_of
 from kernelmill.workspace.plan import Plan, demand_workspace, plan_workspace
 from kernelmill.workspace.repair import repair
-from kernelmill.workspace.retry import judge_again, retry_doubtful
+from kernelmill.workspace.retry import judge_again, retry_transient
 from kernelmill.workspace.settings import read_options, settle, unusual
 from kernelmill.workspace.shown import Variant, choose_shown, shown_plan
 from kernelmill.workspace.turn import take_turn
@@ -129,7 +129,7 @@ class Run:
     def _try_again(self) -> None:
         for op in self._ops.values():
             own = [version for version in op.versions if not self._focus or self._focus.version in (None, version.name)]
-            for name in retry_doubtful(op, own):
+            for name in retry_transient(op, own):
                 _say(f"{op.name} {name} is tried once more, in case the machine was to blame")
             for version in own if self._focus and self._focus.force else ():
                 judge_again(op, version)

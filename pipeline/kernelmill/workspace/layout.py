@@ -126,8 +126,8 @@ class Layout:
     def version_record(self, op: str, version: str, key: str, stage: str) -> Path:
         return self.version_folder(op, version) / key / f"{stage}.json"
 
-    def home_card(self, op: str) -> Path:
-        """Holds the UUID of the card that times the op, on a host with several."""
+    def home_gpu(self, op: str) -> Path:
+        """Holds the UUID of the GPU that times the op, on a host with several."""
         return self.results / op / "_card"
 
     def calls(self, op: str) -> Path:

@@ -8,13 +8,13 @@ from pathlib import Path
 from urllib.parse import quote
 
 from kernelmill.errors import SpecError, UsageError
+from kernelmill.execution.dependencies import Surroundings
 from kernelmill.files import digest
 from kernelmill.records.op import SelectRecord, SpecRecord, State
 from kernelmill.records.version import stages_for
 from kernelmill.spec.limits import SOURCE_BYTES, larger_than, read_up_to
 from kernelmill.spec.loader import load_spec, spec_file
 from kernelmill.spec.model import REFERENCE_FILE, Spec
-from kernelmill.workspace.dependencies import Surroundings
 from kernelmill.workspace.layout import SPECS, Layout
 
 OP_NAME = r"[A-Za-z0-9][A-Za-z0-9_.+-]*"

@@ -34,7 +34,7 @@ def outdated_folders(days: float) -> Iterator[Path]:
         if layout.open_night.exists():
             records += [plan.comparison(op, layout.open_night.read_text()) for plan in plans for op in plan.ops]
         current = {record.parent for record in records}
-        # A spec that is refused calls for no record, but its mended self may.
+        # A spec that is refused calls for no record, but its fixed self may.
         ops = [op for op in device.glob("[!_]*") if op.name not in plans[0].broken]
         for folder in sorted([*device.glob("_environment/*"), *(path for op in ops for path in op.glob("*/*"))]):
             if folder not in current and _holds_records(folder) and folder.stat().st_mtime < latest:

@@ -10,13 +10,13 @@ from kernelmill.records.version import RECORD_OF
 from kernelmill.workspace.plan import OpPlan, VersionPlan
 
 
-def retry_doubtful(op: OpPlan, versions: Iterable[VersionPlan]) -> list[str]:
+def retry_transient(op: OpPlan, versions: Iterable[VersionPlan]) -> list[str]:
     """Once for each version: a second such failure stands. Returns the names of those that are due again."""
     selection = SelectRecord.read_if_present(op.records["select"])
-    late = {name for name, failure in selection.failures.items() if failure.doubtful} if selection else set()
+    late = {name for name, failure in selection.failures.items() if failure.transient} if selection else set()
     due = []
     for version in versions:
-        stage = _doubtful_stage(version) or ("benchmark" if version.name in late else None)
+        stage = _transient_stage(version) or ("benchmark" if version.name in late else None)
         if stage and not _marker(version).exists():
             _marker(version).touch()
             _forget(op, version, stage)
@@ -37,10 +37,10 @@ def _forget(op: OpPlan, version: VersionPlan, first: str) -> None:
         path.unlink(missing_ok=True)
 
 
-def _doubtful_stage(version: VersionPlan) -> str | None:
+def _transient_stage(version: VersionPlan) -> str | None:
     for stage, path in version.records.items():
         with contextlib.suppress(KernelmillError):
-            if (record := RECORD_OF[stage].read_if_present(path)) and record.doubtful:
+            if (record := RECORD_OF[stage].read_if_present(path)) and record.transient:
                 return stage
     return None
 

@@ -10,16 +10,15 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, ValidationError
 
 from kernelmill.bundle import PACKAGE
 from kernelmill.errors import UsageError
+from kernelmill.execution.dependencies import python_path
+from kernelmill.execution.host import INTERPRETER, Gpu, label_of, software
 from kernelmill.files import digest, digest_files
 from kernelmill.model import Model
 from kernelmill.records.environment import MEMORY_GB, DeviceKind
 from kernelmill.records.measurement import Timer
-from kernelmill.workspace.dependencies import python_path
-from kernelmill.workspace.host import INTERPRETER, Gpu, label_of, software
 
 # The code that can change a record.
-_JUDGE_PACKAGES = ("candidate", "devices", "inspection", "judge", "spec", "stages", "timing")
-_JUDGE = (*(f"{package}/**/*.py" for package in _JUDGE_PACKAGES), "workspace/cuda_cpp.py", "workspace/structure.py")
+_JUDGE = ("bench/*.py", *(f"{package}/**/*.py" for package in ("engine", "execution", "spec", "verify")))
 _GPU_TIMEOUT_S, _INTERPRETER_TIMEOUT_S = 15, 30  # a hang holds up everyone on a GPU, and for twice this long
 _THRESHOLD_PERCENT = 5.0
 

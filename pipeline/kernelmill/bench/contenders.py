@@ -1,0 +1,71 @@
+"""What the stages that time have in common: entering versions and baselines for a comparison."""
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from kernelmill.bench.comparison import Comparison, Contender
+from kernelmill.engine.verdicts import retrying_alone
+from kernelmill.errors import KernelFault
+from kernelmill.records.measurement import Timing
+from kernelmill.verify.cases.sizes import fits
+from kernelmill.verify.harness import Harness, Kernel
+
+_CHECKS_UNDER_FLOOR = 8
+
+
+def version_contender(
+    harness: Harness, kernel: Kernel, workloads: Collection[int], configs: Mapping[int, int] | None = None
+) -> Contender:
+    return Contender(
+        kernel.version, functools.partial(harness.kernel, kernel, "time"), workloads, configs=configs or {}
+    )
+
+
+def timed_workloads(harness: Harness, judged: Collection[int]) -> list[int]:
+    """Those of the judged ones that the device has room for at their full size."""
+    return [index for index in judged if fits(harness.spec, harness.spec.workload_cases[index], harness.device.budget)]
+
+
+def baseline_contender(harness: Harness, name: str, workloads: Collection[int]) -> Contender:
+    function = harness.spec.baselines.get(name, harness.spec.reference)
+    start = functools.partial(harness.baseline, function, torch_compile=name == "compile")
+    return Contender(name, start, workloads, is_baseline=True)
+
+
+def time_alone(harness: Harness, contender: Contender) -> dict[int, Timing]:
+    """Raises KernelFault."""
+    Comparison(harness, [contender]).run()
+    _time_suspects_again(harness, contender)
+    return contender.timings
+
+
+def time_together(harness: Harness, contenders: Sequence[Contender]) -> None:
+    """Each ends with its timings or with a fault. After one's fault the others start over."""
+    field = list(contenders)
+    while field:
+        try:
+            retrying_alone(harness, functools.partial(_hold, harness, field))
+            return
+        except KernelFault as fault:
+            (loser,) = [contender for contender in field if contender.fault is fault]
+            loser.timings = {}
+            field.remove(loser)
+
+
+def _hold(harness: Harness, field: list[Contender]) -> None:
+    Comparison(harness, field).run()
+    for contender in field:
+        _time_suspects_again(harness, contender)
+
+
+def _time_suspects_again(harness: Harness, contender: Contender) -> None:
+    """A time under half the floor has to come again from a new process, with more of its calls judged."""
+    suspects = [index for index, timing in contender.timings.items() if "under_floor" in timing.doubts]
+    if suspects and not contender.is_baseline:
+        again = replace(contender, workloads=suspects)
+        try:
+            Comparison(harness, [again], _CHECKS_UNDER_FLOOR).run()
+        finally:
+            contender.fault = again.fault
+        contender.timings |= again.timings

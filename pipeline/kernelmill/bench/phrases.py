@@ -1,0 +1,21 @@
+"""Figures in words."""
+
+from collections.abc import Iterable
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def amount(size: int) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 10**6 else f"{size / 1e3:.1f} kB"
+
+
+def lines(numbers: Iterable[int | None]) -> str:
+    """Such as `lines 3, 5 and 8`."""
+    *rest, last = sorted({number for number in numbers if number}) or [0]
+    return f"lines {', '.join(map(str, rest))} and {last}" if rest else f"line {last}" if last else "an unknown line"
+
+
+def micros(us: float | None) -> str:
+    return "-" if us is None else f"{us:.2f}" if us < 10 else f"{us:.1f}"

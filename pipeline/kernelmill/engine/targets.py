@@ -1,0 +1,49 @@
+"""Compiles a version for GPUs that are not there. Nothing runs, and no verdict depends on it."""
+
+from kernelmill.engine.job import Job
+from kernelmill.engine.verdicts import harness_for, kernel_of, retrying_alone
+from kernelmill.errors import KernelFault
+from kernelmill.execution.cuda_cpp import needs_more_than_triton, needs_of
+from kernelmill.execution.devices.base import misfit
+from kernelmill.execution.devices.chips import CHIPS
+from kernelmill.records.measurement import Chip, CompiledKernel
+from kernelmill.records.targets import Build, TargetsRecord
+from kernelmill.records.version import WriteRecord
+from kernelmill.verify.harness import Harness, Kernel
+
+
+def compile_for_targets(job: Job) -> tuple[TargetsRecord, str]:
+    written, harness = WriteRecord.read(job.after[0]), harness_for(job)
+    kernel = kernel_of(written.version, job.output)
+    builds = {target: _build(harness, kernel, written, chip) for target, chip in CHIPS.items()}
+    record = TargetsRecord(op=written.op, version=written.version, builds=builds)
+    return record, "compiled, not run: " + ", ".join(f"{target} {build.outcome}" for target, build in builds.items())
+
+
+def _build(harness: Harness, kernel: Kernel, written: WriteRecord, chip: Chip) -> Build:
+    if not written.passed:
+        return Build(outcome="not tried", reason=written.reason)
+    if needs_more_than_triton(kernel.source, written.requires):
+        return Build(outcome="not tried", reason="it is CUDA C++")
+    if unmet := [word for word in needs_of(kernel.source, written.requires) if misfit(word, chip.target)]:
+        return Build(outcome="not tried", reason=f"it requires {unmet[0]}")
+
+    def compile_workloads() -> list[CompiledKernel]:
+        with harness.kernel(kernel, "compile", chip=chip) as compiler:
+            return [
+                kernel
+                for case in harness.spec.workload_cases
+                for kernel in harness.compile(compiler, case, chip.target)
+            ]
+
+    try:
+        kernels = retrying_alone(harness, compile_workloads)
+    except KernelFault as fault:
+        return Build(outcome="does not fit" if "OutOfResources" in fault.reason else "fails", reason=fault.reason)
+    if not kernels:
+        return Build(outcome="not tried", reason="it launches no Triton kernel without a GPU")
+    most = {
+        part: max(getattr(kernel, part) for kernel in kernels)
+        for part in ("registers", "spilled_bytes", "shared_bytes")
+    }
+    return Build(outcome="builds", **most)

@@ -1,0 +1,77 @@
+"""Snapshots a version's file, and checks that it parses and defines `solve`. Imports no torch."""
+
+import ast
+import codecs
+import hashlib
+import symtable
+from importlib.util import decode_source
+from typing import Any, TypeGuard
+
+from kernelmill.engine.job import Job
+from kernelmill.errors import KernelFault
+from kernelmill.files import digest, write_atomically
+from kernelmill.records.version import WriteRecord
+from kernelmill.spec.limits import SOURCE_BYTES, larger_than
+from kernelmill.workspace.layout import SNAPSHOT
+from kernelmill.workspace.plan import read_source
+from kernelmill.workspace.structure import structure_of
+
+
+def write_version(job: Job) -> tuple[WriteRecord, str]:
+    version = job.planned_version()
+    source = read_source(version.source)
+    if digest(source) != version.content:
+        raise job.changed()
+    write_atomically(job.output.with_name(SNAPSHOT), source)
+    try:
+        facts = inspect_source(source, version.source.name)
+    except KernelFault as fault:
+        facts = {"outcome": fault.verdict, "reason": fault.reason, "detail": fault.detail}
+    record = WriteRecord(op=job.op, version=version.name, sha256=hashlib.sha256(source).hexdigest(), **facts)
+    return record, record.in_words
+
+
+def inspect_source(source: bytes, file: str) -> dict[str, Any]:
+    """What the record of a sound file says. Raises KernelFault for any other."""
+    if len(source) > SOURCE_BYTES:
+        raise KernelFault("invalid", f"{larger_than(SOURCE_BYTES)} for a kernel")
+    if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise KernelFault("invalid", "does not parse: Python cannot read UTF-16; save the file as UTF-8")
+    try:
+        text = decode_source(source)  # as Triton will read it; the compiler alone lets any bytes pass in a comment
+        compile(source, file, "exec", dont_inherit=True)  # finds what the parser alone lets through
+        tree = ast.parse(source, file)
+        structure = structure_of(tree)
+        names = symtable.symtable(text, file, "exec").get_symbols()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise KernelFault(
+            "invalid", f"does not parse: not UTF-8 text; save the file as UTF-8 ({file}:{line})"
+        ) from None
+    except SyntaxError as error:
+        raise KernelFault(
+            "invalid", f"does not parse: {error.msg} ({file}:{error.lineno or 1})", error.text or ""
+        ) from None
+    except (RecursionError, MemoryError):
+        raise KernelFault("invalid", "does not parse: it is nested too deeply; split its longest expression") from None
+    except (ValueError, LookupError) as error:
+        raise KernelFault("invalid", f"does not parse: {error}") from None
+    if not any(name.get_name() == "solve" and (name.is_assigned() or name.is_imported()) for name in names):
+        raise KernelFault("invalid", "defines no `solve`: add `def solve(*inputs)` at the top level")
+    title = (ast.get_docstring(tree) or "").partition("\n")[0].rstrip()
+    return {"outcome": "passed", "structure": structure, "title": title, "requires": _requires(tree, file)}
+
+
+def _requires(tree: ast.Module, file: str) -> str | None:
+    """Read from the text, because on the wrong hardware the file may fail to import."""
+    for statement in tree.body:
+        match statement:
+            case ast.Assign([ast.Name("REQUIRES")], value) | ast.AnnAssign(ast.Name("REQUIRES"), _, value):
+                if isinstance(value, ast.Constant) and (value.value is None or _is_plain(value.value)):
+                    return value.value
+                raise KernelFault("invalid", f'REQUIRES must be plain text such as "sm_90" ({file}:{statement.lineno})')
+    return None
+
+
+def _is_plain(value: object) -> TypeGuard[str]:
+    return isinstance(value, str) and value.isprintable()

@@ -1,0 +1,111 @@
+"""Counts every load and store that the interpreter makes, and refuses those outside the launch's tensors."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder
+
+from kernelmill.execution.devices.patching import Hook, around
+
+_WILD_BYTES = 2**28  # this far from its tensor, an access would meet unmapped memory on a GPU
+
+
+class OutOfBounds(Exception):
+    def __init__(self, message: str, index: int, *, is_wild: bool) -> None:
+        super().__init__(message)
+        self.index, self.is_wild = index, is_wild
+
+
+@dataclass(frozen=True)
+class _Allocation:
+    name: str
+    start: int
+    end: int
+
+    def distance_to(self, place: int) -> int:
+        return max(self.start - place, place - self.end + 1)
+
+
+_NOTHING = _Allocation("nothing", 0, 0)
+
+moved_bytes = 0
+_allocations: list[_Allocation] = []
+
+
+def install() -> None:
+    # The tensors are on the CPU already, so a launch has nothing to copy there and back.
+    interpreter.GridExecutor._restore_args_dev = lambda *_: None
+
+    @around(interpreter.GridExecutor, "_init_args_hst")
+    def _launch(_: Hook, launch: Any, args: Any, kwargs: Any) -> Any:
+        named = [*zip(launch.arg_names, args, strict=False), *kwargs.items()]
+        _allocations[:] = [found for name, value in named for found in _allocations_of(name, value)]
+        return args, kwargs
+
+    @around(InterpreterBuilder, "create_masked_load")
+    def _load(original: Hook, builder: Any, pointers: Any, mask: Any, *rest: Any, **options: Any) -> Any:
+        _access("reads", pointers, mask.data)
+        return original(builder, pointers, mask, *rest, **options)
+
+    @around(InterpreterBuilder, "create_masked_store")
+    def _store(original: Hook, builder: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+        _access("writes", pointers, mask.data)
+        return original(builder, pointers, value, mask, *rest)
+
+    @around(InterpreterBuilder, "create_atomic_rmw")
+    def _update(original: Hook, builder: Any, operation: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+        _access("updates", pointers, mask.data, trips=2)
+        return original(builder, operation, pointers, value, mask, *rest)
+
+    @around(InterpreterBuilder, "create_atomic_cas")
+    def _swap(original: Hook, builder: Any, pointers: Any, *rest: Any) -> Any:
+        _access("updates", pointers, np.True_, trips=2)
+        return original(builder, pointers, *rest)
+
+    @around(InterpreterBuilder, "create_int_to_ptr")
+    def _any_address(original: Hook, *args: Any) -> Any:
+        """A kernel that follows a table of addresses may reach tensors that are not among its arguments."""
+        _allocations.append(_Allocation("memory", 4096, 2**63))
+        return original(*args)
+
+
+def _allocations_of(name: str, value: Any) -> Iterator[_Allocation]:
+    if isinstance(value, tuple):
+        for item in value:
+            yield from _allocations_of(name, item)
+    elif isinstance(value, torch.Tensor):
+        storage = value.untyped_storage()
+        yield _Allocation(name, storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+    elif hasattr(value, "base"):  # a tensor descriptor, or triton.reinterpret's wrapper
+        yield from _allocations_of(name, value.base)
+
+
+def _access(verb: str, pointers: Any, mask: Any, trips: int = 1) -> None:
+    global moved_bytes
+    mask = np.asarray(mask)  # Triton 3.6 masks a descriptor's access with a bare array, whose `data` is a memoryview
+    if mask.shape != pointers.data.shape:
+        mask = np.broadcast_to(mask, pointers.data.shape)
+    places = pointers.data[mask.astype(bool, copy=False)]
+    if not places.size:
+        return
+    width = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
+    low, high = int(places.min()), int(places.max()) + width
+    moved_bytes += trips * min(places.size * width, high - low)  # lanes that share an address count once
+    if any(allocation.start <= low and high <= allocation.end for allocation in _allocations):
+        return
+    for allocation in _allocations:
+        places = places[(places < allocation.start) | (places + width > allocation.end)]
+    if places.size:
+        stray = int(places[0])
+        # Its tensor is the nearest one, or the one that it misses by a 32-bit wrap-around.
+        own = min(
+            _allocations, key=lambda at: min(at.distance_to(low), abs(low + 2**31 * width - at.start)), default=_NOTHING
+        )
+        is_wild = own.distance_to(stray) > _WILD_BYTES
+        what = "makes an illegal access" if is_wild else f"{verb} memory that is not its own"
+        index, count = (stray - own.start) // width, (own.end - own.start) // width
+        raise OutOfBounds(f"{what}: element {index} of {own.name}, which has {count}", index, is_wild=is_wild)

@@ -1,0 +1,98 @@
+"""Takes the clock out of triton.autotune while a kernel is judged.
+
+Any config may win on some GPU on some day, so all of them have to be right. Tuning runs each once, the launch's
+sizes decide the winner, and `advance` hands the win to the next.
+"""
+
+import functools
+import math
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from triton.runtime.autotuner import Autotuner
+
+from kernelmill.execution.devices.patching import Hook, around
+
+
+class _Winners(dict[Any, Any]):
+    """A tuner's cache that knows which entry was used last, and which configs could have been that entry."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rivals: dict[Any, list[Any]] = {}
+        self.used: Any = None
+
+    def __getitem__(self, key: Any) -> Any:
+        self.used = key
+        return super().__getitem__(key)
+
+
+_in_use: dict[tuple[int, Any], _Winners] = {}
+
+
+def install() -> None:
+    scores: Iterator[float] = iter(())
+
+    @around(Autotuner, "run")
+    def _run(original: Hook, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(tuner.cache, _Winners):
+            tuner.cache = _Winners()
+        winners, tuner.configs_timings = tuner.cache, {}
+        tuner.cache_results = False  # made-up scores must not reach Triton's cache on disk
+        result = original(tuner, *args, **kwargs)
+        if winners.used is not None:
+            fitting = [config for config, times in tuner.configs_timings.items() if math.isfinite(times[0])]
+            winners.rivals.setdefault(winners.used, fitting or [tuner.best_config])
+            _in_use[id(tuner), winners.used] = winners
+        return result
+
+    @around(Autotuner, "prune_configs")
+    def _begin(original: Hook, tuner: Any, kwargs: Any) -> Any:
+        nonlocal scores
+        configs = original(tuner, kwargs)
+        sizes = [value for value in (*tuner.nargs.values(), *kwargs.values()) if isinstance(value, int)]
+        winner = zlib.crc32(repr(sizes).encode()) % max(len(configs), 1)
+        scores = iter([1.0 if at == winner else 2.0 for at in range(len(configs))])
+        return configs
+
+    def measure(call: Hook, quantiles: Any) -> list[float]:
+        score = next(scores, 2.0)
+        call()
+        return [score] * len(quantiles)
+
+    Autotuner.do_bench = staticmethod(measure)
+
+
+def by_the_clock() -> Callable[[], None]:
+    """In place of `install`, for timing. Returns a function that makes the tuners forget their choices so far, once."""
+    tuners: dict[int, Any] = {}
+
+    @around(Autotuner, "run")
+    def _run(original: Hook, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        tuners[id(tuner)], tuner.cache_results = tuner, False
+        return original(tuner, *args, **kwargs)
+
+    @functools.cache
+    def forget() -> None:
+        for tuner in tuners.values():
+            tuner.cache.clear()
+
+    return forget
+
+
+def begin_call() -> None:
+    _in_use.clear()
+
+
+def turns() -> int:
+    """How many calls it takes for every config of the last call to have won."""
+    return max((len(winners.rivals[key]) for (_, key), winners in _in_use.items()), default=1)
+
+
+def advance() -> str:
+    """Moves each tuner of the last call on to its next config, and names them."""
+    for (_, key), winners in _in_use.items():
+        rivals = winners.rivals[key]
+        winners[key] = rivals[(rivals.index(winners[key]) + 1) % len(rivals)]
+    return "; ".join(f"{winners[key].kwargs}, {winners[key].num_warps} warps" for (_, key), winners in _in_use.items())

@@ -1,0 +1,50 @@
+"""Shares a host's GPUs out among the jobs."""
+
+import contextlib
+import fcntl
+import itertools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from kernelmill.execution.host import open_lock_file
+
+LARGEST_CASE_SHARE = 0.6  # of a GPU's memory, which jobs take in turns
+_MIB_PER_JOB = 5000  # two contexts, and a large workload's inputs and outputs
+
+
+def jobs_per_gpu(memory_mib: int) -> int:
+    """One job may be at its largest case, and the others share what is left. A comparison counts as two."""
+    return max(1 + int((1 - LARGEST_CASE_SHARE) * memory_mib / _MIB_PER_JOB), 2)
+
+
+@contextlib.contextmanager
+def take_gpu(gpus: Mapping[str, str], home: Path | None = None) -> Iterator[str]:
+    """The GPU with the fewest jobs of any workspace. `GPUs` has, by UUID, what CUDA_VISIBLE_DEVICES calls each.
+
+    All jobs with one `home` get the GPU that the first of them got, for as long as it is among `GPUs`.
+    """
+    with contextlib.ExitStack() as seat:
+        if home is None:
+            uuid = _sit_down(seat, list(gpus))
+        else:
+            home.parent.mkdir(parents=True, exist_ok=True)
+            with home.open("a+", errors="replace") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                file.seek(0)
+                known = file.read()
+                uuid = _sit_down(seat, [known] if known in gpus else list(gpus))
+                if uuid != known:
+                    file.truncate(0)
+                    file.write(uuid)
+        yield gpus[uuid]
+
+
+def _sit_down(seat: contextlib.ExitStack, uuids: list[str]) -> str:
+    """Each GPU has a row of lock files, and the first free one in any row is taken. It ends with its holder."""
+    for place in itertools.count():
+        for uuid in uuids:
+            with contextlib.ExitStack() as attempt, contextlib.suppress(BlockingIOError):
+                fcntl.flock(attempt.enter_context(open_lock_file(f"{uuid}.job{place}")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                seat.push(attempt.pop_all())
+                return uuid
+    raise AssertionError

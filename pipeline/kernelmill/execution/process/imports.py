@@ -1,0 +1,185 @@
+"""Notes the code that a kernel or a reference loads, in the judge and in each process that it starts.
+
+Each process appends to one file as it goes, so an import that hangs or crashes is noted too.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import json
+import os
+import pkgutil
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+import psutil
+
+from kernelmill.bundle import PACKAGE
+from kernelmill.execution.dependencies import Surroundings, content_of
+from kernelmill.execution.process.address import private_folder
+from kernelmill.records.dependencies import Dependency
+
+_NOTES = "_KERNELMILL_LOADED"  # the variable that names the file
+_SOURCES = (".py", ".cu", ".cuh", ".c", ".cc", ".cpp", ".h", ".hpp", ".ptx", ".ttir", ".ttgir")
+_IN_EVERY_KEY = ("numpy", "torch", "triton")
+_STANDARD = (f"{sysconfig.get_path('stdlib')}/", "<frozen ")
+
+
+@contextlib.contextmanager
+def noting_imports(*, in_image: bool) -> Iterator[Callable[[], list[Dependency]]]:
+    """For a job, which has this process to itself. Gives a function that lists what has been loaded so far."""
+    with tempfile.NamedTemporaryFile(dir=private_folder(), suffix=".loaded") as notes:
+        os.environ[_NOTES] = notes.name
+        watch_imports()
+        yield lambda: _condense(Path(notes.name), in_image)
+
+
+def watch_imports() -> None:
+    """For the rest of this process, if it belongs to a job."""
+    importlib.invalidate_caches()  # the fork server may be older than a module
+    if _NOTES in os.environ:
+        _Watch(os.environ[_NOTES]).install()
+
+
+def resolve(name: str) -> Any:
+    """The object of that dotted name. What this imports counts as the user's."""
+    return pkgutil.resolve_name(name)
+
+
+class _Watch:
+    """Notes what the user's code imports or opens, and not what torch, Triton and kernelmill load for themselves."""
+
+    def __init__(self, notes: str) -> None:
+        self._notes = os.open(notes, os.O_WRONLY | os.O_APPEND)
+        origins = [found.origin for name in _IN_EVERY_KEY if (found := importlib.util.find_spec(name))]
+        self._platform = (f"{PACKAGE}/", *(f"{Path(origin).parent}/" for origin in origins if origin))
+        self._first_path, self._seen = set(sys.path), set[str]()
+
+    def install(self) -> None:
+        sys.meta_path.insert(0, self)
+        sys.addaudithook(self._audit)
+        cached = SourceFileLoader.get_code
+
+        def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+            """Python takes old bytecode for current if the source has the same size and the same second."""
+            if _install_folder(loader.path) or not self._is_users(loader.path):
+                return cached(loader, name)
+            return loader.source_to_code(loader.get_data(loader.path), loader.path)
+
+        SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        if name.partition(".")[0] in sys.stdlib_module_names or not self._is_called_by_user():
+            return None
+        others = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
+        found = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if found and found.origin and found.has_location:
+            self._note_file(found.origin)
+        if path is None:
+            added = [os.path.normpath(Path.cwd() / folder) for folder in sys.path if folder not in self._first_path]
+            self._note("module", name, added)
+        elif not found:
+            self._note("module", name, list(path))
+        return found
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in ("open", "os.rename", "ctypes.dlopen"):
+            return
+        given = arguments[event == "os.rename"]
+        if not isinstance(given, str | bytes | os.PathLike):
+            return
+        path = os.fsdecode(given)
+        if event == "ctypes.dlopen":
+            is_code, is_written = path.startswith("/"), False
+        else:
+            is_code, is_written = path.endswith(_SOURCES), event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if is_code and is_written:
+            self._note("generated", os.path.normpath(Path.cwd() / path))
+        elif is_code and self._is_called_by_user():
+            self._note_file(path)
+
+    def _note_file(self, given: str) -> None:
+        path = os.path.normpath(Path.cwd() / given)
+        if path not in self._seen and not self._is_built_in(path):
+            self._seen.add(path)
+            self._note("file", path, "" if _install_folder(path) else content_of(path))  # most will count by version
+
+    def _note(self, *fields: Any) -> None:
+        os.write(self._notes, f"{json.dumps(fields)}\n".encode())
+
+    def _is_called_by_user(self) -> bool:
+        frame: FrameType | None = sys._getframe()
+        while frame and frame.f_code is not resolve.__code__:
+            file = frame.f_code.co_filename
+            if file != __file__ and not _is_standard(file):
+                return self._is_users(file)
+            frame = frame.f_back
+        return frame is not None
+
+    def _is_users(self, file: str) -> bool:
+        return not self._is_built_in(file) and (not _install_folder(file) or os.path.normpath(file) in self._seen)
+
+    def _is_built_in(self, file: str) -> bool:
+        return file.startswith(self._platform) or _is_standard(file)
+
+
+def _is_standard(file: str) -> bool:
+    return file.startswith(_STANDARD) and "-packages/" not in file
+
+
+def _install_folder(file: str) -> str | None:
+    """The folder, such as site-packages, into which pip has put the file."""
+    return _install_folder_above(file.rpartition("/")[0]) if file.startswith("/") else None
+
+
+@functools.cache
+def _install_folder_above(folder: str) -> str | None:
+    """The outermost, since a distribution may hold copies of others."""
+    if not folder:
+        return None
+    return _install_folder(folder) or (folder if any(Path(folder).glob("*.dist-info")) else None)
+
+
+def _condense(notes: Path, in_image: bool) -> list[Dependency]:
+    """Leaves out what only the job could see: what it generated, its scratch folders and the inside of the image."""
+    lines = [json.loads(line) for line in dict.fromkeys(notes.read_text().splitlines())]
+    generated, now = {line[1] for line in lines if line[0] == "generated"}, Surroundings()
+    mounts = [mount.mountpoint for mount in psutil.disk_partitions(all=True) if mount.mountpoint != "/"]
+
+    def lasts(path: str) -> bool:
+        is_bound = Path(path).exists() and any(map(Path(path).is_relative_to, mounts))
+        return not Path(path).is_relative_to(private_folder()) and (is_bound or not in_image)
+
+    found = []
+    for kind, name, more in (line for line in lines if line[0] != "generated"):
+        if kind == "module":
+            is_top = "." not in name
+            folders = tuple(filter(lasts, more + (now.default_path if is_top and in_image else [])))
+            found.append(Dependency(kind="module", name=name, folders=folders, on_path=is_top and not in_image))
+        elif name not in generated and lasts(name) and (Path(name).exists() or not more):
+            found.append(_owner_of(name) or Dependency(kind="file", name=name, state=more))
+    asked = [entry for entry in dict.fromkeys(found) if entry.name.partition(".")[0] not in _IN_EVERY_KEY]
+    return [entry if entry.state else entry.model_copy(update={"state": now.state_of(entry)}) for entry in asked]
+
+
+def _owner_of(file: str) -> Dependency | None:
+    folder = _install_folder(file)
+    if folder and (name := _owners_in(folder).get(file.removeprefix(f"{folder}/"))):
+        return Dependency(kind="distribution", name=name, folders=(folder,))
+    return None
+
+
+@functools.cache
+def _owners_in(folder: str) -> dict[str, str]:
+    """By file, the distribution that installed it."""
+    return {
+        line.partition(",")[0]: record.parent.name.partition("-")[0]
+        for record in Path(folder).glob("*.dist-info/RECORD")
+        for line in record.read_text(errors="replace").splitlines()
+    }

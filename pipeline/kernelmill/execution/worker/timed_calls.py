@@ -1,0 +1,82 @@
+"""The worker's side of timing: each call gets new values at the same addresses, and its result is put by."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kernelmill.execution.devices.base import Device, Tensors
+from kernelmill.execution.devices.instruments import Lap, Round
+from kernelmill.execution.worker.messages import Pace, unpack
+from kernelmill.execution.worker.results import copy_of
+from kernelmill.records.measurement import Timer
+
+_WARM_UP_CALLS, _WARM_UP_S = 9, 0.1
+
+
+@dataclass(frozen=True)
+class TimedCall:
+    number: int
+    call: Callable[[], Any]
+    inputs: Tensors  # those that the call is bound to
+    values: Tensors  # to be copied into them
+    mutated: Collection[str]
+
+
+class TimedCalls:
+    def __init__(self, device: Device, timer: Timer) -> None:
+        self._device, self._timer = device, timer
+        self._host_us = 0.0
+        self._result_bytes: list[int] = []
+        self._room: list[Any] = []
+        self._put_by: dict[int, tuple[Any, Tensors]] = {}
+
+    def rehearse(self, call: Callable[[], Any], mutated: Tensors) -> Pace:
+        """Begins a workload. Calls back to back, as a model would."""
+        restore = functools.partial(_fill, mutated, {name: torch.clone(tensor) for name, tensor in mutated.items()})
+        self._put_by.clear()
+        self._device.release_memory()
+        self._result_bytes = [t.nbytes for t in (*unpack(call())[1], *mutated.values()) if type(t) is torch.Tensor]
+        restore()
+        extra_bytes = self._device.instruments.extra_bytes(call)
+        self._device.synchronize()
+        began, host_s = time.perf_counter(), list[float]()
+        while len(host_s) < _WARM_UP_CALLS and sum(host_s) < _WARM_UP_S:
+            restore()
+            before = time.perf_counter()
+            call()
+            host_s.append(time.perf_counter() - before)
+        restore()
+        self._device.synchronize()
+        self._host_us = round(statistics.median(host_s) * 1e6, 1)
+        return Pace(host_us=self._host_us, wall_s=(time.perf_counter() - began) / len(host_s), extra_bytes=extra_bytes)
+
+    def time(self, calls: list[TimedCall], keep: Collection[int]) -> Round:
+        """Of earlier calls' results, only those in `keep` remain."""
+        self._put_by = {number: found for number, found in self._put_by.items() if number in keep}
+        # Else a copy would take a block that the next call needs, which would wait for cudaMalloc between its launches.
+        where = self._device.torch_device
+        self._room = [[torch.empty(n, dtype=torch.uint8, device=where) for n in self._result_bytes] for _ in calls]
+        laps = [
+            Lap(c.call, functools.partial(_fill, c.inputs, c.values), functools.partial(self._take, c)) for c in calls
+        ]
+        return self._device.instruments.time(self._timer, laps, self._host_us)
+
+    def result_of(self, number: int, inputs: Tensors) -> Any:
+        """Also leaves in `inputs` what that call left in those that the op changes."""
+        result, changed = self._put_by[number]
+        _fill({name: inputs[name] for name in changed}, changed)
+        return result
+
+    def _take(self, call: TimedCall, result: Any) -> None:
+        del self._room[-1:]
+        self._put_by[call.number] = copy_of(result), {name: torch.clone(call.inputs[name]) for name in call.mutated}
+
+
+def _fill(inputs: Tensors, values: Tensors) -> None:
+    for name, tensor in inputs.items():
+        tensor.copy_(values[name])

@@ -1,1 +1,0 @@
-"""What can be read off a compiled kernel. It runs in the candidate, and has no say in a verdict."""

@@ -1,1 +1,0 @@
-"""Makes the cases and the inputs, holds the oracle, and decides whether a result is right."""

@@ -1,0 +1,1 @@
+"""Which cases a validation tries: their sizes, layouts and values."""

@@ -1,0 +1,199 @@
+"""One op set up on one device: its reference, the shared memory, and workers to put cases to."""
+
+import contextlib
+import copy
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kernelmill.bench.ceilings import work_of
+from kernelmill.errors import KernelFault, MachineFault
+from kernelmill.execution.devices import open_device
+from kernelmill.execution.devices.base import Condition
+from kernelmill.execution.process import watchdog
+from kernelmill.execution.worker.handle import Worker
+from kernelmill.execution.worker.messages import Load, Mode
+from kernelmill.records.environment import DeviceKind, EnvironmentRecord
+from kernelmill.records.measurement import Chip, CompiledKernel, Timing, Work
+from kernelmill.records.op import SpecRecord
+from kernelmill.spec.case import Case
+from kernelmill.spec.inputs import DType
+from kernelmill.spec.model import REFERENCE_FILE, Spec
+from kernelmill.verify.cases.layouts import DENSE
+from kernelmill.verify.cases.schedule import small_case
+from kernelmill.verify.cases.sizes import cost
+from kernelmill.verify.cases.values import UNIT
+from kernelmill.verify.memory import Exchange, Staging, lay_out
+from kernelmill.verify.oracle.chunks import separable_axes
+from kernelmill.verify.oracle.reference import Reference
+
+_LARGE_ELEMENTS = 2**22
+_PATIENCE = 10  # how many times the time limit a call may take under torch.compile or compute-sanitizer
+_ROOM = 4  # likewise for memory, and where a launcher that is only compiled makes full-size tensors on the host
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A kernel file, called with its default or with the config at that place in its CONFIGS."""
+
+    file: str
+    source: bytes
+    config: int | None = None
+
+    @property
+    def version(self) -> str:
+        return self.file.removesuffix(".py")
+
+
+class Harness:
+    def __init__(self, environment: EnvironmentRecord, snapshot: SpecRecord, kind: DeviceKind | None = None) -> None:
+        self.environment, self.snapshot, self.spec = environment, snapshot, snapshot.spec
+        self.device = open_device(kind or environment.platform.kind)
+        if not kind and self.device.model != environment.platform.name:
+            raise MachineFault(
+                f"this job was given an {self.device.model}, but the run is for an {environment.platform.name}: "
+                "ask the scheduler for that model alone, as with `gres: gpu:h200:1` in the Slurm profile"
+            )
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cudnn.allow_tf32 = False
+        with self.device.lock.shared():
+            self.reference = Reference(snapshot, self.device.torch_device)
+        self.exchange = Exchange(self.device, self.spec)
+        self.scratch: set[str] = set()  # what kernels have been seen to keep between calls
+        self._separable: dict[str, list[str]] = {}
+
+    def only_in(self, dtype: DType) -> "Harness":
+        """The same for one of its dtypes. Every workload stays, in that dtype, so sizes reach as far as before."""
+        whole, narrow = self.spec.model_dump(by_alias=True), copy.copy(self)
+        workloads = [workload | {"dtype": dtype} for workload in whole["workloads"]]
+        narrow.spec = Spec.model_validate(whole | {"dtypes": [dtype], "workloads": workloads})
+        return narrow
+
+    def separable_axes(self, case: Case) -> list[str]:
+        """They depend on the case's scalars, such as a `dim`."""
+        key = repr(case.scalars)
+        if key not in self._separable:
+            small = small_case(self.spec, self.device.budget).model_copy(update={"scalars": case.scalars})
+            with self.device.lock.shared():
+                self._separable[key] = separable_axes(self.reference, small)
+        return self._separable[key]
+
+    def kernel(
+        self, kernel: Kernel, mode: Mode = "launch", *, chip: Chip | None = None, traced: bool = False
+    ) -> Worker:
+        """`chip` is what to compile for, if not this device."""
+        patience = _PATIENCE if mode == "sanitize" else 1
+        worker = self._worker(
+            patience,
+            file=re.sub(r'["\\\x00-\x1f]', "_", kernel.file),  # Triton copies the name into PTX, between quotes
+            source=kernel.source,
+            mode=mode,
+            allow_torch=self.spec.allow_torch,
+            chip=chip,
+            traced=traced,
+        )
+        worker.config = kernel.config
+        return worker
+
+    def baseline(self, function: str, *, torch_compile: bool = False) -> Worker:
+        source = None
+        if function.startswith(f"{REFERENCE_FILE}:"):
+            function, source = function.partition(":")[2], (self.snapshot.reference_source or "").encode()
+        return self._worker(
+            _PATIENCE, file=REFERENCE_FILE, source=source, function=function, mode="time", torch_compile=torch_compile
+        )
+
+    def launch(self, worker: Worker, case: Case, condition: Condition = "plain") -> None:
+        """Calls the kernel and ignores what it returns."""
+        staging = self.stage(case)
+        with self.naming(case):
+            worker.ask(staging.request("launch", condition))
+
+    def note_scratch(self, worker: Worker) -> None:
+        """After the last call that a worker gets."""
+        self.scratch.update(worker.scratch())
+
+    def stage(self, case: Case) -> Staging:
+        """With no room for results."""
+        with self.working(case):
+            return self.exchange.stage(self.reference.inputs(case), case.layouts, [])
+
+    def release(self) -> None:
+        """Hands the device's memory back. Every worker must have ended."""
+        with self.device.lock.shared():
+            self.exchange.release()
+            self.device.release_memory()
+
+    def work(self, case: Case) -> Work:
+        assert self.environment.ceilings
+        with self.working(case):
+            outline = self.reference.outline(case, self.reference.inputs(case))
+        arithmetic = "tf32" if case.dtype == "float32" and self.spec.precision == "tf32" else case.dtype
+        return work_of(outline.least_bytes, outline.flops, arithmetic, self.environment.ceilings)
+
+    def can_compare(self, timing: Timing) -> bool:
+        """Whether it may stand beside a time taken here and now."""
+        is_alike = (timing.gpu, timing.timer) == (self.device.identity, self.environment.timer)
+        return is_alike and not timing.is_disturbed
+
+    def compile(self, worker: Worker, case: Case, target: str = "sm_90") -> list[CompiledKernel]:
+        with self.naming(case, f"compiled for {target}"):
+            return worker.ask(self.blank_staging(case).request("compile")).compiled
+
+    def try_far_end(self, worker: Worker, case: Case) -> None:
+        with self.naming(case, "an offset overflows 32 bits"):
+            worker.ask(self.blank_staging(case).request("far_end"))
+
+    def blank_staging(self, case: Case) -> Staging:
+        """Where the case's arguments would lie, with no memory behind them."""
+        blanks = {
+            name: torch.empty(shape, dtype=self.dtype_of(name, case), device="meta")
+            for name, shape in self.spec.shapes(case).items()
+        }
+        inputs = {name: (self.spec.bindings(case) | blanks)[name] for name in self.spec.inputs}
+        return lay_out(self.spec, inputs, case.layouts, [])
+
+    def dtype_of(self, name: str, case: Case) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.spec.tensors[name].dtype_in(case.dtype))
+        return dtype
+
+    def describe(self, case: Case) -> str:
+        """The arguments in words: `x = float32[3, 17] (transposed), eps = 0.01`."""
+        parts = []
+        for name, shape in self.spec.shapes(case).items():
+            traits = [case.layouts.get(name, DENSE), f"{case.ranges.get(name, UNIT)} values"]
+            unusual = ", ".join(trait for trait in traits if trait not in (DENSE, f"{UNIT} values"))
+            parts.append(
+                f"{name} = {self.spec.tensors[name].dtype_in(case.dtype)}{shape}" + (unusual and f" ({unusual})")
+            )
+        return ", ".join(parts + [f"{name} = {value!r}" for name, value in case.scalars.items()])
+
+    @contextlib.contextmanager
+    def working(self, case: Case) -> Iterator[None]:
+        """Surrounds the judge's own work on the device."""
+        large = cost(self.spec, case).elements > _LARGE_ELEMENTS
+        with self.device.lock.roomy() if large else self.device.lock.shared():
+            yield
+            with watchdog.running():  # the reference may have left work on the device that never ends
+                self.device.synchronize()
+            if large:
+                self.device.release_memory()
+
+    @contextlib.contextmanager
+    def naming(self, case: Case, circumstance: str = "") -> Iterator[None]:
+        """Puts the case in front of the reason for a fault."""
+        try:
+            yield
+        except KernelFault as fault:
+            if fault.verdict != "unsupported":
+                fault.reason = f"{', '.join(filter(None, (self.describe(case), circumstance)))}: {fault.reason}"
+            raise
+
+    def _worker(self, patience: int, **what: Any) -> Worker:
+        timeout_s, tf32 = patience * self.environment.timeout_s, self.spec.precision == "tf32"
+        memory_gb = self.environment.memory_gb * (_ROOM if patience > 1 or what["mode"] == "compile" else 1)
+        what |= {"timeout_s": timeout_s, "memory_gb": memory_gb, "tf32": tf32, "timer": self.environment.timer}
+        return Worker(self.device, Load(device=self.device.kind, capability=self.device.capability, **what))

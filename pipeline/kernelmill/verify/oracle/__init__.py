@@ -1,0 +1,1 @@
+"""The right answer: the reference, run in float64."""

@@ -1,0 +1,116 @@
+"""Finds, from recorded calls, the shapes and dtypes of an op's results as Python expressions of its arguments `v`."""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from kernelmill.spec.case import Case
+from kernelmill.spec.inputs import BATCH, Choice
+from kernelmill.spec.model import Spec
+from kernelmill.verify.oracle.reference import Inputs
+
+Term = tuple[str, list[int]]  # an expression, and its value in each call
+
+_FEWEST_CALLS = 4  # fewer could fit by chance
+_PAIRS: dict[str, Callable[[int, int], int]] = {
+    "{} * {}": operator.mul,
+    "{} + {}": operator.add,
+    "{} - {}": operator.sub,
+    "_torch.sym_min({}, {})": min,
+}
+_DIVISORS = (2, 4, 8, 16, 32, 64, 128, 256)
+
+
+@dataclass(frozen=True)
+class Call:
+    case: Case
+    inputs: Inputs
+    outputs: list[torch.Tensor]
+
+
+def rules_for(spec: Spec, calls: Sequence[Call]) -> dict[str, str]:
+    """By the condition under which each holds. There is none for results whose shapes depend on values."""
+    if rule := _rule(spec, calls):
+        return {"True": rule}
+    choices = [(at, name) for at, name in enumerate(spec.inputs) if isinstance(spec.inputs[name], Choice)]
+    for chosen in [*([choice] for choice in choices), choices]:  # such as a `dim`, or a `reduction`
+        groups: dict[str, list[Call]] = {}
+        for call in calls:
+            groups.setdefault(" and ".join(f"v[{at}] == {call.inputs[name]!r}" for at, name in chosen), []).append(call)
+        rules = {condition: rule for condition, group in groups.items() if (rule := _rule(spec, group))}
+        if len(rules) == len(groups):
+            return rules
+    return {}
+
+
+def _rule(spec: Spec, calls: Sequence[Call]) -> str | None:
+    if len(calls) < _FEWEST_CALLS or len({len(call.outputs) for call in calls}) > 1:
+        return None
+    results = []
+    for outputs in zip(*(call.outputs for call in calls), strict=True):
+        shape, dtype = _shape(spec, calls, [list(output.shape) for output in outputs]), _dtype(spec, calls, outputs)
+        if shape is None or dtype is None:
+            return None
+        results.append(f"([{', '.join(shape)}], {dtype})")
+    return f"[{', '.join(results)}]"
+
+
+def _dtype(spec: Spec, calls: Sequence[Call], outputs: Sequence[torch.Tensor]) -> str | None:
+    dtypes = [output.dtype for output in outputs]
+    for at, name in enumerate(spec.inputs):
+        if name in spec.tensors and [call.inputs[name].dtype for call in calls] == dtypes:
+            return f"v[{at}].dtype"
+    return f"_{dtypes[0]}" if len(set(dtypes)) == 1 else None
+
+
+def _shape(spec: Spec, calls: Sequence[Call], shapes: list[list[int]]) -> list[str] | None:
+    found = []
+    if spec.batched and all(shape[: len(c.case.batch)] == c.case.batch for c, shape in zip(calls, shapes, strict=True)):
+        at, name = next(
+            (at, n) for at, n in enumerate(spec.inputs) if n in spec.tensors and BATCH in spec.tensors[n].shape
+        )
+        found.append(f"*v[{at}].shape[: v[{at}].ndim - {len(spec.tensors[name].shape) - 1}]")
+        shapes = [shape[len(call.case.batch) :] for call, shape in zip(calls, shapes, strict=True)]
+    if len(set(map(len, shapes))) > 1:
+        return None
+    given = list(_given(spec, calls))
+    for sizes in map(list, zip(*shapes, strict=True)):
+        if not (text := next((text for text, values in _workers(given, sizes) if values == sizes), None)):
+            return None
+        found.append(text)
+    return found
+
+
+def _given(spec: Spec, calls: Sequence[Call]) -> Iterator[Term]:
+    for at, name in enumerate(spec.inputs):
+        values = [call.inputs[name] for call in calls]
+        if name in spec.tensors:
+            for dim in range(-min(value.ndim for value in values), 0):
+                yield f"v[{at}].shape[{dim}]", [value.shape[dim] for value in values]
+        elif all(type(value) is int for value in values):
+            yield f"v[{at}]", values
+    for at, name in enumerate(spec.inputs):
+        if name in spec.tensors:
+            yield f"v[{at}].numel()", [call.inputs[name].numel() for call in calls]
+
+
+def _workers(given: list[Term], sizes: list[int]) -> Iterator[Term]:
+    """The simplest first."""
+    yield from given
+    yield str(sizes[0]), sizes[:1] * len(sizes)
+    for text, values in given:
+        top, size = max(zip(values, sizes, strict=True))
+        yield f"{text} + {size - top}", [value + size - top for value in values]
+        yield f"{text} * {size // max(top, 1)}", [value * (size // max(top, 1)) for value in values]
+        for by in _DIVISORS:
+            yield f"{text} // {by}", [value // by for value in values]
+            yield f"({text} + {by - 1}) // {by}", [-(-value // by) for value in values]
+    for (one, left), (other, right) in itertools.product(given, repeat=2):
+        for form, combine in _PAIRS.items():
+            yield form.format(one, other), list(map(combine, left, right))
+        if all(right):
+            yield f"{one} // {other}", list(map(operator.floordiv, left, right))
+            yield f"({one} + {other} - 1) // {other}", [-(-a // b) for a, b in zip(left, right, strict=True)]

@@ -1,0 +1,88 @@
+"""Writes repro.py, which shows a failure with nothing but torch and Triton."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import torch
+
+from kernelmill.bundle import PACKAGE
+from kernelmill.execution.devices.storage import dtype_name
+from kernelmill.files import write_atomically
+from kernelmill.spec.model import REFERENCE_FILE
+from kernelmill.verify.cases.sizes import cost
+from kernelmill.verify.harness import Harness
+from kernelmill.verify.memory import lay_out
+from kernelmill.verify.shrink import Finding
+from kernelmill.verify.tolerance.allowance import MEAN_ROUNDING_LIMIT, ROUNDING_LIMIT, ROW_SLACK, SIGNED_ROUNDING_LIMIT
+from kernelmill.verify.validator import DrawnCase
+from kernelmill.workspace.layout import SNAPSHOT
+
+_STORED_ELEMENTS = 2**20  # a larger case is drawn afresh, and held against torch's own result
+_LIMITS = (ROUNDING_LIMIT, MEAN_ROUNDING_LIMIT, SIGNED_ROUNDING_LIMIT)
+_BRIDGES = (
+    "patching",
+    "tuning",
+    "interpreter/language",
+    "interpreter/memory",
+    "interpreter/numerics",
+    "interpreter/stand_in",
+)
+
+
+def write_repro(harness: Harness, finding: Finding, folder: Path, *, interpret: bool) -> Path:
+    """`folder` holds the kernel's snapshot. `interpret` makes the script use the interpreter even beside a GPU."""
+    spec, case = harness.spec, finding.case
+    is_stored = cost(spec, case).elements <= _STORED_ELEMENTS
+    if is_stored:
+        first = DrawnCase(harness, case)
+        drawn_cases = [first, first.next(), first.next()] if finding.fault.in_repeat else [first]
+        stored = io.BytesIO()
+        with harness.working(case):
+            torch.save([_stored(harness, drawn) for drawn in drawn_cases], stored)
+            arguments = lay_out(spec, first.inputs, case.layouts, []).arguments
+        write_atomically(folder / "repro.pt", stored.getvalue())
+    else:
+        arguments = harness.blank_staging(case).arguments
+    if harness.snapshot.reference_source and (harness.reference.has_check or not is_stored):
+        write_atomically(folder / REFERENCE_FILE, harness.snapshot.reference_source)
+    for bridge in _BRIDGES:
+        source = (
+            (PACKAGE / "execution" / "devices" / f"{bridge}.py")
+            .read_text()
+            .replace("kernelmill.execution.devices.", "bridges.")
+        )
+        write_atomically(folder / "bridges" / f"{Path(bridge).name}.py", source)
+
+    template = jinja2.Template(
+        Path(__file__).with_name("repro.py.j2").read_text(), trim_blocks=True, keep_trailing_newline=True
+    )
+    script = template.render(
+        spec=spec,
+        reason=finding.fault.reason,
+        kernel=SNAPSHOT,
+        arguments=arguments,
+        interpret=interpret,
+        is_stored=is_stored,
+        has_check=harness.reference.has_check,
+        in_memory=finding.fault.symptom == "memory",
+        is_late=finding.fault.symptom == "stream",
+        calls=200 if not finding.repeatable else 1,
+        repr=repr,
+        row_slack=ROW_SLACK,
+    )
+    write_atomically(folder / "repro.py", script)
+    return folder / "repro.py"
+
+
+def _stored(harness: Harness, drawn: DrawnCase) -> dict[str, Any]:
+    inputs = {name: value.cpu() if name in harness.spec.tensors else value for name, value in drawn.inputs.items()}
+    forms = [(dtype_name(tensor.dtype), list(tensor.shape)) for tensor in drawn.outline.outputs]
+    parts = [] if harness.reference.has_check else list(drawn.expectations())
+    expectations = parts[0][1] if len(parts) == 1 else []
+    expected = [
+        (part.truth, part.truth if part.in_float32 is None else part.in_float32, [part.allowance(n) for n in _LIMITS])
+        for part in expectations
+    ]
+    return {"inputs": inputs, "forms": forms, "expected": expected}

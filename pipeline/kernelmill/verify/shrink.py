@@ -1,0 +1,126 @@
+"""Makes a failing case as small and as plain as it will go, and notes each change that made the failure vanish."""
+
+import contextlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from kernelmill.errors import KernelFault, OutOfTime
+from kernelmill.execution.worker.handle import Worker
+from kernelmill.spec.case import Case
+from kernelmill.verify.cases.layouts import DENSE
+from kernelmill.verify.cases.schedule import SMALL
+from kernelmill.verify.cases.sizes import cost, fits, ladder, resized, scaled_down
+from kernelmill.verify.cases.values import UNIT
+from kernelmill.verify.harness import Harness, Kernel
+from kernelmill.verify.tolerance.allowance import CLEAR_PASS
+from kernelmill.verify.validator import DrawnCase, Validator
+
+_SECONDS = 15  # without the waits for a busy device
+_LARGEST_RETRIED = 2**27
+_WHOLE_BLOCKS = 1024
+
+
+@dataclass
+class Finding:
+    case: Case
+    fault: KernelFault
+    repeatable: bool = True  # by itself, in a kernel file that has just been imported
+    # What made it pass: ("layouts" or "ranges", input), ("scalars", name), ("dtype", ""), ("smaller" or "round", axis).
+    fixes: dict[tuple[str, str], Any] = field(default_factory=dict)
+
+
+def shrink(harness: Harness, kernel: Kernel, case: Case, fault: KernelFault) -> Finding:
+    with contextlib.ExitStack() as stack:
+        search = _Search(harness, kernel, Finding(case, fault), stack)
+        search.run()
+        return search.finding
+
+
+class _Search:
+    def __init__(self, harness: Harness, kernel: Kernel, finding: Finding, stack: contextlib.ExitStack) -> None:
+        self._harness, self._kernel, self.finding, self._stack = harness, kernel, finding, stack
+        self._worker: Worker | None = None
+        self._seconds_left = float(_SECONDS)
+
+    def run(self) -> None:
+        spec, finding = self._harness.spec, self.finding
+        if cost(spec, finding.case).elements <= _LARGEST_RETRIED and self._passes(finding.case, clearly=False):
+            finding.repeatable = False
+            return
+        if (small := scaled_down(spec, finding.case, SMALL)) and small != finding.case:
+            self._passes(small)
+        if cost(spec, finding.case).elements > _LARGEST_RETRIED:
+            return
+        for part, plain in ("layouts", DENSE), ("ranges", UNIT):
+            for name in spec.tensors:
+                self._try_plainer(part, name, plain)
+        for name, scalar in spec.varying.items():
+            self._try_plainer("scalars", name, scalar.levels[0])
+        plain_dtype = "float32" if "float32" in spec.dtypes else spec.dtypes[0]
+        if finding.case.dtype != plain_dtype and self._passes(finding.case.model_copy(update={"dtype": plain_dtype})):
+            finding.fixes["dtype", ""] = plain_dtype
+        if finding.case.batch:
+            self._passes(finding.case.model_copy(update={"batch": []}))
+        for axis in spec.limits:
+            self._bisect(axis)
+        for part, name in [key for key in finding.fixes if key[0] in ("layouts", "ranges", "scalars")]:
+            self._try_plainer(part, name, finding.fixes[part, name])  # it may have fixed the larger case by luck
+        for axis in spec.limits:
+            self._round_up(axis)
+
+    def _try_plainer(self, part: str, name: str, plain: Any) -> None:
+        case = self.finding.case
+        present = getattr(case, part)
+        if present.get(name, plain) == plain:
+            return
+        if passes := self._passes(case.model_copy(update={part: present | {name: plain}})):
+            self.finding.fixes[part, name] = plain
+        elif passes is False:
+            self.finding.fixes.pop((part, name), None)
+
+    def _bisect(self, axis: str) -> None:
+        sizes = [size for size in ladder(self._harness.spec, axis) if 0 < size < self.finding.case.axes[axis]]
+        while sizes:
+            middle = (len(sizes) - 1) // 2
+            passes = self._passes(resized(self.finding.case, {axis: sizes[middle]}))
+            if passes:
+                self.finding.fixes["smaller", axis] = sizes[middle]
+            sizes = sizes[:middle] if passes is False else sizes[middle + 1 :]
+
+    def _round_up(self, axis: str) -> None:
+        size = self.finding.case.axes[axis]
+        power = 1 << max(size - 1, 0).bit_length()
+        for rounder in sorted({power, max(power, _WHOLE_BLOCKS)} - {size}):
+            case = resized(self.finding.case, {axis: rounder})
+            if rounder <= self._harness.spec.largest(axis) and self._passes(case, adopt=False):
+                self.finding.fixes["round", axis] = rounder
+                return
+
+    def _passes(self, case: Case, *, adopt: bool = True, clearly: bool = True) -> bool | None:
+        """False if it fails as the original did, whose place it then takes. None if that cannot be told."""
+        harness, finding, started = self._harness, self.finding, self._harness.device.lock.clock()
+        if self._seconds_left <= 0 or not fits(harness.spec, case, harness.device.budget):
+            return None
+        drawn = DrawnCase(harness, case)
+        try:
+            if self._worker:
+                self._worker.reload()
+            else:
+                self._worker = self._stack.enter_context(harness.kernel(self._kernel))
+            again = finding.fault.in_repeat
+            passed = Validator(harness, self._worker).judge(drawn, repeated=again, stressed=again)
+            # A narrow pass may be luck, and would make a misleading hint.
+            return None if clearly and (passed.zeros_would_pass or passed.tolerance_used > CLEAR_PASS) else True
+        except OutOfTime:
+            return None
+        except KernelFault as fault:
+            if fault.verdict != "wrong" or fault.symptom == "memory":  # its process may be dead or damaged
+                self._stack.close()
+                self._worker = None
+            if fault.transient or (fault.verdict, fault.symptom) != (finding.fault.verdict, finding.fault.symptom):
+                return None
+            if adopt:
+                finding.case, finding.fault = drawn.case, fault
+            return False
+        finally:
+            self._seconds_left -= harness.device.lock.clock() - started

@@ -1,0 +1,224 @@
+"""One whole validation of one kernel file."""
+
+import contextlib
+import gc
+import math
+import statistics
+import traceback
+from collections.abc import Iterator, Sequence
+
+from kernelmill.errors import KernelFault, OutOfTime, SpecError
+from kernelmill.execution.worker.handle import Worker
+from kernelmill.records.version import Coverage
+from kernelmill.spec.case import Case
+from kernelmill.verify.cases.schedule import INT32_ELEMENTS, other_paths, schedule, small_case
+from kernelmill.verify.cases.sizes import cost, fits, resized
+from kernelmill.verify.compile_ahead import compiling_ahead, spare_cores
+from kernelmill.verify.harness import Harness, Kernel
+from kernelmill.verify.oracle.chunks import usable_batch_axes
+from kernelmill.verify.tolerance.compare import biased
+from kernelmill.verify.validator import DrawnCase, PassedCall, Validator
+from kernelmill.workspace.plan import spec_path
+
+_STRESS_EVERY = 10
+_FEWEST_FOR_A_BIAS = 8
+_SANITIZED_CASES, _SANITIZED_ELEMENTS = 16, 2**18
+_COMPILED_ELEMENTS = 2**27  # a launcher may fill or copy tensors of this size on the CPU
+
+
+class Validation:
+    def __init__(self, harness: Harness, kernel: Kernel, seed: int, kept: Sequence[Case] = ()) -> None:
+        self._harness, self._kernel = harness, kernel
+        self._plan = schedule(harness.spec, harness.device.budget, seed)
+        self._small = small_case(harness.spec, harness.device.budget)
+        self._kept = [case for case in kept if fits(harness.spec, case, harness.device.budget)]
+        self._passed: list[PassedCall] = []
+        self._checks: list[str] = []
+        self._not_covered = [*self._plan.not_covered, *harness.device.blind_spots]
+        self._too_slow: list[str] = []
+        self.failing_case: Case | None = None  # None also if it failed in a way that judging a case would not show
+
+    def run(self) -> Coverage:
+        """Raises KernelFault unless the kernel is right on everything that could be tried."""
+        harness, plan = self._harness, self._plan
+        cases = self._compilable([*plan.generated, *plan.workloads.values(), *plan.extremes])
+        helpers = spare_cores() if harness.device.compiles else 0
+        with compiling_ahead(harness, self._kernel, cases, helpers), contextlib.ExitStack() as stack:
+            sanitized = None
+            if (
+                helpers and not harness.environment.without_sanitizer
+            ):  # it is no fork, and takes seconds to import torch
+                sanitized = stack.enter_context(contextlib.closing(harness.kernel(self._kernel, "sanitize")))
+            workloads = self._judge_all()
+            if plan.tall:
+                self._judge_tall(plan.tall)
+            self.failing_case = None
+            self._check_bias()
+            if harness.device.has_clock:
+                self._sanitize(sanitized)
+            else:
+                self._compile()
+                self._try_far_ends()
+        return self._coverage(workloads)
+
+    def _judge_all(self) -> dict[int, PassedCall | None]:
+        """Returns the workloads' passed_calls."""
+        harness, plan = self._harness, self._plan
+        with contextlib.ExitStack() as worker_scope:
+            worker = worker_scope.enter_context(harness.kernel(self._kernel))
+            validator = Validator(harness, worker)
+            for case in *self._kept, self._small:
+                self._judge(validator, case, stressed=True)
+            for at, case in enumerate(plan.generated, 1 - len(plan.generated)):
+                self._judge(validator, case, stressed=at % _STRESS_EVERY == 0)
+            workloads = {index: self._judge(validator, case, stressed=True) for index, case in plan.workloads.items()}
+            if plan.extremes:
+                with harness.device.lock.roomy(), self._releasing(), worker_scope:
+                    self._judge_extremes(validator)
+                    harness.note_scratch(worker)
+            else:
+                harness.note_scratch(worker)
+        return workloads
+
+    def _judge(self, validator: Validator, case: Case, *, stressed: bool) -> PassedCall | None:
+        return self._put(validator, DrawnCase(self._harness, case), repeated=True, stressed=stressed)
+
+    def _put(self, validator: Validator, drawn: DrawnCase, **depth: bool) -> PassedCall | None:
+        self.failing_case = drawn.case
+        try:
+            self._passed.append(validator.judge(drawn, **depth))
+        except OutOfTime as error:
+            self._too_slow.append(f"{self._harness.describe(drawn.case)}: {error}")
+            validator.start_over()
+            return None
+        return self._passed[-1]
+
+    def _judge_extremes(self, validator: Validator) -> None:
+        harness, budget = self._harness, self._harness.device.budget
+        for case in self._plan.extremes:
+            batch_axes = [
+                axis
+                for axis in usable_batch_axes(harness.spec, harness.separable_axes(case))
+                if cost(harness.spec, resized(case, {axis: harness.spec.limits[axis].multiple_of})).elements
+                <= budget.elements
+            ]  # one row can be too large by itself
+            if fits(harness.spec, case, budget):
+                self._put(validator, DrawnCase(harness, case))
+            elif batch_axes and not harness.reference.has_check and self._chunked_bytes(case) <= budget.chunked_bytes:
+                self._put(validator, DrawnCase(harness, case, batch_axes))
+            else:
+                self._not_covered.append(f"{harness.describe(case)}, for want of room or time")
+
+    def _judge_tall(self, case: Case) -> None:
+        """With each choice of scalars. Few kernels get through it, and one that does not is not at fault."""
+        harness, variants = (
+            self._harness,
+            [variant for variant in other_paths(self._harness.spec, case) if not variant.layouts],
+        )
+        try:
+            with harness.kernel(self._kernel) as worker:
+                for case in variants:
+                    self.failing_case = case
+                    self._passed.append(Validator(harness, worker).judge(DrawnCase(harness, case)))
+        except (OutOfTime, KernelFault) as error:
+            if isinstance(error, KernelFault) and error.verdict != "timeout":
+                raise
+            self._not_covered.append(f"{harness.describe(case)}, for want of time")
+
+    def _chunked_bytes(self, case: Case) -> float:
+        """Two copies of each input, four of an output like the largest input, and that one drawn in float32."""
+        sizes = [
+            math.prod(shape) * self._harness.dtype_of(n, case).itemsize
+            for n, shape in self._harness.spec.shapes(case).items()
+        ]
+        return 2 * sum(sizes) + 4 * max(sizes) + 4 * cost(self._harness.spec, case).elements
+
+    @contextlib.contextmanager
+    def _releasing(self) -> Iterator[None]:
+        """The next job to take its turn at the device's memory must find it free."""
+        try:
+            yield
+        except BaseException as error:
+            link: BaseException | None = error
+            while link:  # its frames hold the inputs
+                traceback.clear_frames(link.__traceback__)
+                link = link.__context__
+            raise
+        finally:
+            gc.collect()
+            self._harness.exchange.release()
+            self._harness.device.release_memory()
+
+    def _check_bias(self) -> None:
+        """A result of a few values cannot show a bias, but many such results can."""
+        pooled: dict[tuple[str, int], list[float]] = {}
+        for passed in self._passed:
+            for output, bias in enumerate([] if passed.zeros_would_pass else passed.biases):
+                pooled.setdefault((passed.case.dtype, output), []).append(bias)
+        for (dtype, _), biases in pooled.items():
+            if len(biases) >= _FEWEST_FOR_A_BIAS and abs(bias := statistics.fmean(biases)) > 1:
+                raise KernelFault("wrong", f"over {len(biases)} cases in {dtype}: {biased(bias)}", symptom="values")
+
+    def _sanitize(self, started: Worker | None) -> None:
+        harness = self._harness
+        if why := harness.environment.without_sanitizer:
+            self._not_covered.append(f"a run under compute-sanitizer ({why})")
+            return
+        small = [case for case in self._plan.generated if cost(harness.spec, case).elements <= _SANITIZED_ELEMENTS]
+        cases = small[:: max(len(small) // _SANITIZED_CASES, 1)]
+        with started or harness.kernel(self._kernel, "sanitize") as worker:
+            for case in cases:
+                harness.launch(worker, case, "exact")
+        self._checks.append(f"{len(cases)} cases under compute-sanitizer")
+
+    def _compile(self) -> None:
+        """The interpreter accepts code that the compiler refuses, and grids that a GPU would not launch."""
+        harness, generated = self._harness, self._plan.generated
+        cases = [self._small.model_copy(update={"dtype": dtype}) for dtype in harness.spec.dtypes]
+        cases += generated[:1]  # a size of 1 is compiled as a constant
+        cases += self._compilable(self._plan.extremes)
+        with harness.kernel(self._kernel, "compile") as worker:
+            for case in cases:
+                harness.compile(worker, case)
+            harness.note_scratch(worker)
+        self._checks.append(f"the bounds of every load and store; {len(cases)} cases compiled for sm_90")
+
+    def _compilable(self, cases: Sequence[Case]) -> list[Case]:
+        return [case for case in cases if cost(self._harness.spec, case).elements <= _COMPILED_ELEMENTS]
+
+    def _try_far_ends(self) -> None:
+        harness = self._harness
+        for case in self._plan.extremes:
+            if cost(harness.spec, case).elements > INT32_ELEMENTS:
+                with harness.kernel(self._kernel, "far_end") as worker:
+                    for variant in other_paths(harness.spec, case):
+                        try:
+                            harness.try_far_end(worker, variant)
+                        except OutOfTime:
+                            worker.reload()
+                        else:
+                            self._checks.append(f"the last offsets of {harness.describe(variant)}")
+
+    def _coverage(self, workloads: dict[int, PassedCall | None]) -> Coverage:
+        if not self._passed:
+            raise KernelFault("unsupported", f"needs a GPU: every case is too slow here, such as {self._too_slow[0]}")
+        cases = [passed.case for passed in self._passed if not passed.zeros_would_pass]
+        if not cases:
+            op = self._harness.spec.op
+            raise SpecError(f"{spec_path(op)}: zeros would pass every case, so the reference proves nothing")
+        hollow = [
+            f"workload {at + 1}, which zeros would pass" for at, t in workloads.items() if t and t.zeros_would_pass
+        ]
+        slow = [f"{len(self._too_slow)} cases that are too slow here, such as {first}" for first in self._too_slow[:1]]
+        return Coverage(
+            cases=len(cases),
+            dtypes=sorted({case.dtype for case in cases}),
+            sizes={axis: sorted({case.axes[axis] for case in cases}) for axis in cases[0].axes},
+            ranges=sorted({within for case in cases for within in case.ranges.values()}),
+            layouts=sorted({layout for case in cases for layout in case.layouts.values()}),
+            most_elements=int(max(cost(self._harness.spec, case).elements for case in cases)),
+            checks=self._checks,
+            workloads=[index for index, passed in workloads.items() if passed and not passed.zeros_would_pass],
+            not_covered=self._not_covered + hollow + slow,
+            tolerance_used=round(max(passed.tolerance_used for passed in self._passed), 3),
+        )

@@ -1,0 +1,117 @@
+import itertools
+import math
+
+import pytest
+import torch
+import yaml
+
+from kernelmill.execution.devices.base import Budget
+from kernelmill.spec.case import Case
+from kernelmill.spec.loader import load_spec
+from kernelmill.spec.model import Spec
+from kernelmill.verify import values
+from kernelmill.verify.cases.layouts import layouts_of
+from kernelmill.verify.cases.schedule import other_paths, schedule
+from kernelmill.verify.cases.sizes import cost, fits
+from support import CHECKOUT
+
+ROOMY = Budget(math.inf, math.inf, math.inf)
+CONSTRAINED = Spec.model_validate(
+    yaml.safe_load("""
+op: window
+reference: torch.add
+inputs:
+  x: {shape: ["...", B, H, D]}
+  w: {shape: [R, D]}
+  P: {int: [0, 2]}
+dtypes: [float32, bfloat16]
+axes: {B: {min: 0}, H: {multiple_of: 3}, D: {choice: [64, 128]}}
+where: ["H + 2*P >= R"]
+workloads: [{B: 8, H: 300, D: 128, R: 7}]
+""")
+)
+
+
+def library(op):
+    return load_spec(CHECKOUT / "specs" / op)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_every_case_keeps_its_spec_and_none_outgrows_the_workloads(seed):
+    cases = schedule(CONSTRAINED, ROOMY, seed).generated
+    assert len(cases) > 40
+    assert [CONSTRAINED.objection(case) for case in cases] == [None] * len(cases)
+    assert max(cost(CONSTRAINED, case).elements for case in cases) <= 8 * 300 * 128
+    assert {0, 1, 8} <= {case.axes["B"] for case in cases}
+    assert {case.scalars["P"] for case in cases} == {0, 1, 2}
+    assert {len(case.batch) for case in cases} == {0, 1, 2}
+
+
+def test_axes_that_a_relation_ties_still_vary_and_scale_down():
+    tied = {"inputs": {"x": {"shape": ["H", "G"]}}, "where": ["H == 4*G"], "workloads": [{"H": 4096, "G": 1024}]}
+    spec = Spec.model_validate({"op": "tied", "dtypes": ["float32"], **tied})
+    plan = schedule(spec, Budget(2**18, 2**23, 130), 0)
+    assert plan.workloads[0].axes == {"H": 128, "G": 32}
+    assert len(plan.generated) >= 48 and len({case.axes["G"] for case in plan.generated}) > 5
+
+
+def test_a_product_gets_each_operand_transposed_at_sizes_that_its_fast_path_takes():
+    cases = schedule(library("matmul"), Budget(2**18, 2**23, 130), 0).generated
+    fast = [c.layouts for c in cases if c.dtype == "bfloat16" and all(size % 128 == 0 for size in c.axes.values())]
+    assert all(views in fast for views in ({"a": "transposed"}, {"b": "transposed"}, {"a": "sliced", "b": "sliced"}))
+
+
+def test_a_product_gets_ragged_numbers_of_aligned_rows():
+    cases = [case for seed in range(3) for case in schedule(library("matmul"), ROOMY, seed).generated]
+    assert sum(c.axes["M"] % 2 and c.axes["K"] % 16 == c.axes["N"] % 16 == 0 and not c.layouts for c in cases) >= 4
+
+
+def test_a_seed_gives_the_same_cases_and_another_gives_others():
+    assert schedule(CONSTRAINED, ROOMY, 1) == schedule(CONSTRAINED, ROOMY, 1) != schedule(CONSTRAINED, ROOMY, 2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_dtypes_ranges_and_layouts_meet_in_every_pair(seed):
+    spec = library("softmax")
+    met = [
+        (c.dtype, c.ranges.get("x", "unit"), c.layouts.get("x", "dense")) for c in schedule(spec, ROOMY, seed).generated
+    ]
+    levels = [spec.dtypes, values.ranges_of(spec.tensors["x"]), layouts_of(spec, "x")]
+    for a, b in itertools.combinations(range(3), 2):
+        assert {(case[a], case[b]) for case in met} == set(itertools.product(levels[a], levels[b]))
+
+
+def test_a_stated_max_is_reached_and_so_are_65536_rows_and_2_to_the_31_elements():
+    spec = library("layer_norm")
+    plan = schedule(spec, ROOMY, 0)
+    assert max(case.axes["N"] for case in plan.generated) == max(case.axes["M"] for case in plan.generated) == 262144
+    assert [2**31 < cost(spec, case).elements < 1.01 * 2**31 for case in plan.extremes] == [True, True]
+
+
+def test_a_workload_that_does_not_fit_is_scaled_down_by_its_rows_and_listed():
+    plan = schedule(library("softmax"), Budget(2**18, math.inf, 130), 0)
+    assert plan.workloads[1].axes == {"M": 64, "N": 4096}
+    assert "workload 2 at its full size" in plan.not_covered
+
+
+def test_a_label_for_each_row_leaves_the_rows_rows():
+    plan = schedule(library("cross_entropy"), Budget(2**18, math.inf, 130), 0)
+    assert plan.workloads[0].axes == {"M": 4, "N": 50257}
+    assert max(case.axes["M"] for case in plan.generated) <= 130
+
+
+def test_an_empty_axis_does_not_let_the_other_outgrow_the_device():
+    spec, budget = library("mean"), Budget(2**18, math.inf, 130)
+    empty = [Case(axes={"M": 0, "N": size}, dtype="float32", scalars={"dim": 0}) for size in (2**18, 2**31)]
+    assert [fits(spec, case, budget) for case in empty] == [True, False]  # its result has N values
+
+
+def test_a_huge_case_is_varied_by_each_choice_and_by_gaps_between_its_rows():
+    spec = library("sum")
+    paths = [(case.scalars["dim"], case.layouts) for case in other_paths(spec, spec.workload_cases[0])]
+    assert paths == [(-1, {}), (0, {}), (None, {}), (-1, {"x": "sliced"})]
+
+
+def test_masked_logits_leave_every_row_a_finite_value():
+    logits = values.draw("logits", "masked", [500, 3], torch.bfloat16, torch.Generator().manual_seed(0))
+    assert logits.isinf().any() and logits.isfinite().any(-1).all()

@@ -1,0 +1,41 @@
+import pytest
+
+from kernelmill.execution.devices.cuda import CudaDevice
+from kernelmill.verify.cases.schedule import schedule, small_case
+from kernelmill.verify.compile_ahead import compiling_ahead
+from kernelmill.verify.harness import Kernel
+from library.harnesses import harness_of
+from support import ADD, gated, until
+
+
+@pytest.fixture
+def binaries(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    return lambda: set(tmp_path.glob("cache/*/kernel.cubin"))
+
+
+def test_helpers_compile_each_case_and_one_that_hangs_ends_with_the_block(binaries, tmp_path):
+    harness = harness_of("vector_add")
+    cases = [
+        small_case(harness.spec, harness.device.budget).model_copy(update={"dtype": dtype})
+        for dtype in harness.spec.dtypes
+    ]
+    with compiling_ahead(harness, Kernel("v1.py", ADD.encode()), cases, 2):
+        until(lambda: len(binaries()) == 3)
+    with compiling_ahead(harness, Kernel("v1.py", gated(tmp_path / "gate").encode()), cases, 1):
+        until((tmp_path / "gate.reached").exists)
+    assert len(binaries()) == 3
+
+
+@pytest.mark.gpu
+def test_a_launch_on_the_gpu_finds_what_was_compiled_without_it(binaries):
+    harness, kernel = harness_of("vector_add", CudaDevice()), Kernel("v1.py", ADD.encode())
+    cases = schedule(harness.spec, harness.device.budget, seed=1).generated[::8]
+    with harness.kernel(kernel, "compile") as helper:
+        for case in cases:
+            harness.compile(helper, case)
+    compiled = binaries()
+    with harness.kernel(kernel) as worker:
+        for case in cases:
+            harness.launch(worker, case)
+    assert compiled and binaries() == compiled

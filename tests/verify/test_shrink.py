@@ -1,0 +1,63 @@
+"""What the search for a smaller case finds out about a failure, and the hints that follow."""
+
+import threading
+import time
+
+import pytest
+
+from kernelmill.errors import KernelFault
+from kernelmill.report.help import topic_for
+from kernelmill.spec.case import Case
+from kernelmill.verify.harness import Kernel
+from kernelmill.verify.hints import hints_for
+from kernelmill.verify.shrink import Finding, shrink
+from kernelmill.verify.validator import DrawnCase
+from library.harnesses import harness_of
+from verify.kernels import KERNELS, add
+
+
+@pytest.mark.parametrize("sum_is_zero", [False, True])
+def test_a_fault_that_a_fresh_import_does_not_show_is_not_repeatable(sum_is_zero):
+    harness = harness_of("vector_add")
+    ranges = {"x": "tied", "y": "tied"}
+    cases = (Case(axes={"N": 1}, dtype="float32", ranges=ranges, seed=seed) for seed in range(100))
+    case = next(c for c in cases if bool(sum(DrawnCase(harness, c).inputs.values()) == 0) == sum_is_zero)
+    kernel = Kernel("kernel.py", KERNELS["gives_up_later"].source.encode())
+    assert not shrink(harness, kernel, case, KernelFault("wrong", "never written", symptom="values")).repeatable
+
+
+def test_a_cure_is_given_up_if_the_smaller_case_fails_in_spite_of_it():
+    harness = harness_of("vector_add")
+    spoil = "solve(x, y):\n    x = x if len(x) > 8 and y.is_contiguous() else torch.zeros_like(x)"
+    kernel = Kernel("kernel.py", add("solve(x, y):", spoil).encode())
+    case = Case(axes={"N": 1500}, dtype="float32", layouts={"y": "strided"})
+    finding = shrink(harness, kernel, case, KernelFault("wrong", "values off", symptom="values"))
+    assert finding.case.axes == {"N": 1} and ("layouts", "y") not in finding.fixes
+
+
+def test_waiting_for_a_busy_device_does_not_cost_the_hints(monkeypatch):
+    harness, is_taken, real_clock, skipped = harness_of("vector_add"), threading.Event(), time.monotonic, []
+    monkeypatch.setattr(time, "monotonic", lambda: real_clock() + sum(skipped))
+
+    def time_for_an_hour():
+        with harness.device.lock.exclusive():
+            is_taken.set()
+            time.sleep(1)
+            skipped.append(3600)
+
+    threading.Thread(target=time_for_an_hour).start()
+    is_taken.wait()
+    spoil = "solve(x, y):\n    x = x if y.is_contiguous() else torch.zeros_like(x)"
+    kernel = Kernel("kernel.py", add("solve(x, y):", spoil).encode())
+    case = Case(axes={"N": 1500}, dtype="float32", layouts={"y": "strided"})
+    assert ("layouts", "y") in shrink(harness, kernel, case, KernelFault("wrong", "values off", symptom="values")).fixes
+
+
+@pytest.mark.parametrize(
+    ("apart", "topic"), [("5.5608e-05 for 5.5599e-05", "precision"), ("6.93 for 0.000556", "masked-lanes")]
+)
+def test_a_single_value_that_is_nearly_right_is_not_laid_to_the_masks(apart, topic):
+    fault = KernelFault("wrong", f"1 of 1 values off, worst at [0]: {apart}", symptom="values")
+    finding = Finding(Case(axes={"N": 1}, dtype="float32"), fault, fixes={("round", "N"): 1024})
+    hints = hints_for(harness_of("vector_add"), Kernel("kernel.py", add().encode()), finding)
+    assert topic_for("wrong", fault.reason, hints) == topic
