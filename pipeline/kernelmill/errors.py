@@ -1,9 +1,9 @@
 """Whose fault it is decides what happens: a kernel's fault is a result, any other fails the job."""
 
-from typing import Literal
+from dataclasses import replace
+from typing import Any
 
-Rejection = Literal["invalid", "crashed", "timeout", "wrong", "disqualified", "unsupported"]
-Symptom = Literal["values", "memory", "stream", "other"]
+from kernelmill.failures import Failure, Rejection, Symptom
 
 
 class KernelmillError(Exception):
@@ -31,15 +31,31 @@ class OutOfTime(KernelmillError):
 
 
 class KernelFault(Exception):
-    """The kernel is at fault, or cannot run here: its verdict."""
+    """The kernel is at fault, or cannot run here: its verdict. The arguments are the fields of a `Failure`."""
 
     def __init__(
-        self, verdict: Rejection, reason: str, detail: str = "", *, symptom: Symptom = "other", transient: bool = False
+        self, code: str, message: str | None = None, detail: str = "", *, transient: bool = False, **fields: Any
     ) -> None:
-        super().__init__(reason)
-        self.verdict = verdict
-        self.reason = reason
+        super().__init__(code)
+        self.failure = Failure(code, message, **fields)
         self.detail = detail
-        self.symptom = symptom
         self.transient = transient  # a busy machine could have caused it, so it has to happen twice
         self.in_repeat = False  # the first call of its case was right
+
+    def note(self, **fields: Any) -> None:
+        self.failure = replace(self.failure, **fields)
+
+    @property
+    def verdict(self) -> Rejection:
+        return self.failure.verdict
+
+    @property
+    def symptom(self) -> Symptom:
+        return self.failure.symptom
+
+    @property
+    def reason(self) -> str:
+        return str(self.failure)
+
+    def __str__(self) -> str:
+        return self.reason

@@ -4,11 +4,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
-
-def printable(text: str) -> str:
-    """A Python string may hold a lone surrogate, which neither JSON nor a terminal takes."""
-    return text.encode(errors="backslashreplace").decode()
-
+from kernelmill.failures import printable
 
 Printable = Annotated[str, AfterValidator(printable)]  # for text that comes from the user's code
 

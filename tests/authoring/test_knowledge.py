@@ -6,7 +6,7 @@ import pytest
 from kernelmill.authoring import knowledge
 from kernelmill.authoring.scaffold import new_op
 from kernelmill.bundle import LIBRARY
-from kernelmill.report.help import TOPICS, topic_for
+from kernelmill.failures import KINDS, Failure
 from kernelmill.workspace.plan import plan_workspace
 from manual import examples
 
@@ -54,9 +54,14 @@ def test_the_catalogue_covers_the_library_and_can_start_each_op(workspace, monke
 
 
 def test_each_topic_that_a_failure_can_name_has_an_entry():
-    assert {topic for topic, _ in TOPICS} == knowledge.error_entries().keys()
+    assert {kind.topic for kind in KINDS.values()} | {
+        "large-offsets",
+        "strides",
+        "autotune",
+        "masked-lanes",
+    } == knowledge.error_entries().keys()
 
 
 @pytest.mark.parametrize("verdict", ["invalid", "crashed", "timeout", "wrong", "disqualified", "unsupported"])
 def test_every_rejection_names_a_topic(verdict):
-    assert topic_for(verdict, "for a reason that is new") in knowledge.error_entries()
+    assert Failure(verdict, "for a reason that is new").topic() in knowledge.error_entries()

@@ -120,7 +120,7 @@ def test_torchs_own_product_passes_only_for_a_reference_that_uses_those_cores():
     found = on_hopper(*asked[0].inputs.values()).bfloat16()
     (fair,), (strict,) = (one.tally([found], probed=True, thorough=one is asked[1]) for one in asked)
     assert fair.objection is None and fair.worst < 0.3
-    assert "values off" in strict.objection
+    assert "values off" in str(strict.objection)
 
 
 def test_torchs_own_product_passes_where_b_repeats_one_row():
@@ -138,13 +138,13 @@ def test_a_row_of_one_value_may_fall_on_either_side_of_a_tie():
         asked.tally([torch.full((1, 64), value, dtype=torch.bfloat16)], probed=True)[0].objection
         for value in (1, 1 + 2**-7, 1 + 2**-6)
     ]
-    assert objections[:2] == [None, None] and "too large throughout" in objections[2]
+    assert objections[:2] == [None, None] and "too large throughout" in str(objections[2])
 
 
 def test_a_float8_product_may_not_be_one_percent_high():
     asked = drawn(harness_of(FP8), 16, 128, 256)
     (tally,) = asked.tally([(1.01 * on_hopper(*asked.inputs.values())).bfloat16()], probed=True, thorough=True)
-    assert "too large throughout" in tally.objection
+    assert "too large throughout" in str(tally.objection)
 
 
 def test_a_sum_that_stays_on_the_float8_tensor_cores_is_wrong():

@@ -6,7 +6,6 @@ import time
 import pytest
 
 from kernelmill.errors import KernelFault
-from kernelmill.report.help import topic_for
 from kernelmill.spec.case import Case
 from kernelmill.verify.harness import Kernel
 from kernelmill.verify.hints import hints_for
@@ -23,7 +22,7 @@ def test_a_fault_that_a_fresh_import_does_not_show_is_not_repeatable(sum_is_zero
     cases = (Case(axes={"N": 1}, dtype="float32", ranges=ranges, seed=seed) for seed in range(100))
     case = next(c for c in cases if bool(sum(DrawnCase(harness, c).inputs.values()) == 0) == sum_is_zero)
     kernel = Kernel("kernel.py", KERNELS["gives_up_later"].source.encode())
-    assert not shrink(harness, kernel, case, KernelFault("wrong", "never written", symptom="values")).repeatable
+    assert not shrink(harness, kernel, case, KernelFault("unwritten")).repeatable
 
 
 def test_a_cure_is_given_up_if_the_smaller_case_fails_in_spite_of_it():
@@ -31,7 +30,7 @@ def test_a_cure_is_given_up_if_the_smaller_case_fails_in_spite_of_it():
     spoil = "solve(x, y):\n    x = x if len(x) > 8 and y.is_contiguous() else torch.zeros_like(x)"
     kernel = Kernel("kernel.py", add("solve(x, y):", spoil).encode())
     case = Case(axes={"N": 1500}, dtype="float32", layouts={"y": "strided"})
-    finding = shrink(harness, kernel, case, KernelFault("wrong", "values off", symptom="values"))
+    finding = shrink(harness, kernel, case, KernelFault("wrong-values"))
     assert finding.case.axes == {"N": 1} and ("layouts", "y") not in finding.fixes
 
 
@@ -50,14 +49,14 @@ def test_waiting_for_a_busy_device_does_not_cost_the_hints(monkeypatch):
     spoil = "solve(x, y):\n    x = x if y.is_contiguous() else torch.zeros_like(x)"
     kernel = Kernel("kernel.py", add("solve(x, y):", spoil).encode())
     case = Case(axes={"N": 1500}, dtype="float32", layouts={"y": "strided"})
-    assert ("layouts", "y") in shrink(harness, kernel, case, KernelFault("wrong", "values off", symptom="values")).fixes
+    assert ("layouts", "y") in shrink(harness, kernel, case, KernelFault("wrong-values")).fixes
 
 
 @pytest.mark.parametrize(
-    ("apart", "topic"), [("5.5608e-05 for 5.5599e-05", "precision"), ("6.93 for 0.000556", "masked-lanes")]
+    ("apart", "topic"), [((5.5608e-05, 5.5599e-05), "precision"), ((6.93, 0.000556), "masked-lanes")]
 )
 def test_a_single_value_that_is_nearly_right_is_not_laid_to_the_masks(apart, topic):
-    fault = KernelFault("wrong", f"1 of 1 values off, worst at [0]: {apart}", symptom="values")
+    fault = KernelFault("wrong-values", got=apart[0], expected=apart[1])
     finding = Finding(Case(axes={"N": 1}, dtype="float32"), fault, fixes={("round", "N"): 1024})
     hints = hints_for(harness_of("vector_add"), Kernel("kernel.py", add().encode()), finding)
-    assert topic_for("wrong", fault.reason, hints) == topic
+    assert fault.failure.topic(tuple(hint.topic for hint in hints)) == topic

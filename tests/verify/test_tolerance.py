@@ -22,10 +22,10 @@ def reference_of(body, inputs, dtype="float32", **keys):
     return Reference(SpecRecord(spec=spec, reference_source=source), "cpu")
 
 
-def tally(body, inputs, dtype, worker, ranges=(), thorough=True, **keys):
+def tally(body, inputs, dtype, candidate, ranges=(), thorough=True, **keys):
     reference = reference_of(body, inputs, dtype, **keys)
     given = reference.inputs(reference.spec.workload_cases[0].model_copy(update={"ranges": dict(ranges)}))
-    found = worker(*given.values())
+    found = candidate(*given.values())
     output = Output(found.dtype, SIZES["K"] if "@" in body else 1)
     (expected,) = expect(reference, given, [output], seed=1, thorough=thorough)
     result = Tally()
@@ -50,7 +50,7 @@ def through_tf32(a, b):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "worker", "objection"),
+    ("dtype", "candidate", "objection"),
     [
         ("float32", term_by_term, None),
         ("float32", lambda a, b: (a.double() @ b.double()).float(), None),
@@ -63,9 +63,9 @@ def through_tf32(a, b):
         ("float16", lambda a, b: sum(a[:, at : at + 4] @ b[at : at + 4] for at in range(0, 1024, 4)), "values off"),
     ],
 )
-def test_a_product(dtype, worker, objection):
-    found = tally("a @ b", MATRICES, dtype, worker).objection
-    assert found is None if objection is None else objection in found
+def test_a_product(dtype, candidate, objection):
+    found = tally("a @ b", MATRICES, dtype, candidate).objection
+    assert found is None if objection is None else objection in str(found)
 
 
 def test_a_long_sum_of_like_signs_may_be_taken_term_by_term():
@@ -93,15 +93,15 @@ def test_a_value_may_fall_on_either_side_of_a_jump_that_float32_cannot_place():
 
     drawn = "(x / 0.0003).floor()", ROWS, "float32"
     assert tally(*drawn, by_a_reciprocal).objection is None
-    assert "values off" in tally(*drawn, by_a_reciprocal, thorough=False).objection
-    assert "values off" in tally(*drawn, lambda x: by_a_reciprocal(x.half().float())).objection
+    assert "values off" in str(tally(*drawn, by_a_reciprocal, thorough=False).objection)
+    assert "values off" in str(tally(*drawn, lambda x: by_a_reciprocal(x.half().float())).objection)
 
 
 def test_small_probabilities_count_beside_large_ones():
     def flushed(x):  # 1e-6 would be at the edge of these rows' float32 noise, on either side by the draw
         return (exact := (4 * x.float()).softmax(-1)).where(exact > 1e-5, 0.0).bfloat16()
 
-    assert "values off" in tally("(4 * x).softmax(-1)", ROWS, "bfloat16", flushed).objection
+    assert "values off" in str(tally("(4 * x).softmax(-1)", ROWS, "bfloat16", flushed).objection)
 
 
 def test_a_jump_in_the_op_does_not_widen_the_tolerance():
@@ -129,8 +129,8 @@ def test_a_kernel_may_see_a_tail_that_the_oracle_cancels_to_zero(monkeypatch):
     monkeypatch.setitem(SIZES, "K", 1)
     drawn = "torch.nn.functional.gelu(x - 11, approximate='tanh')", ROWS, "float32"
     assert tally(*drawn, lambda x: by_sigmoid(x - 11)).objection is None
-    assert "values off" in tally(*drawn, lambda x: by_sigmoid(x - 11), thorough=False).objection
-    assert "values off" in tally(*drawn, lambda x: by_sigmoid(x - 11) - 1e-12).objection
+    assert "values off" in str(tally(*drawn, lambda x: by_sigmoid(x - 11), thorough=False).objection)
+    assert "values off" in str(tally(*drawn, lambda x: by_sigmoid(x - 11) - 1e-12).objection)
 
 
 def test_a_loss_may_be_log_sum_exp_less_a_logit(monkeypatch):
@@ -150,7 +150,7 @@ def test_an_integer_may_be_as_float32_rounds_it():
 
 def test_integers_are_exact():
     assert tally("x.argmax(-1)", ROWS, "float32", lambda x: x.argmax(-1)).objection is None
-    assert "96 of 96" in tally("x.argmax(-1)", ROWS, "float32", lambda x: x.argmax(-1) + 1).objection
+    assert "96 of 96" in str(tally("x.argmax(-1)", ROWS, "float32", lambda x: x.argmax(-1) + 1).objection)
 
 
 def test_a_result_of_zeros_proves_nothing():

@@ -83,7 +83,7 @@ def repro(judged, name, errors, *arguments):
         ("unmasked_store", "writes memory that is not its own"),
         ("padded_variance", "FAILS: .* values off"),
         ("ignored_stride", "FAILS: .* values off"),
-        ("one_percent_high", "FAILS: the (bias|mean error)"),
+        ("one_percent_high", "FAILS: .*(allowed bias|mean error)"),
         ("reuses_its_result", "FAILS: returns an input, or an earlier result"),
         ("gives_up_later", "FAILS: .* values off"),
         ("one_config_is_wrong", "FAILS: .* values off"),

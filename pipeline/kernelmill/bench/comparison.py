@@ -163,7 +163,7 @@ class Comparison:
                 {n: harness.reference.inputs(self._seeded(case, n)) for n in numbers}
             )
             for lane in lanes[:: (-1) ** turn]:  # forwards, then backwards: a drift of the clocks favours nobody
-                with _blaming(lane.contender), harness.naming(case, "in a timed call"):
+                with _blaming(lane.contender), harness.naming(case, "timed"):
                     found = lane.worker.time(series.model_copy(update={"keep": self._picks(lane)}))
                 lane.rounds.append(found)
                 lane.times.update(zip(numbers, found.samples_us, strict=True))

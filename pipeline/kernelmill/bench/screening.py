@@ -31,7 +31,7 @@ class Screening:
         room = int(harness.device.budget.timed_bytes / max(drawn.outline.least_bytes, 1)) - 2
         numbers = range(max(min(_CALLS, room), 2))
         with self._using(config) as worker:
-            with harness.naming(case, "in a timed call"):
+            with harness.naming(case, "timed"):
                 staging = harness.exchange.stage(drawn.inputs, {}, [])
                 worker.ask(staging.request("rehearse"))
                 found = worker.time(harness.exchange.stage_series(dict.fromkeys(numbers, drawn.inputs)))

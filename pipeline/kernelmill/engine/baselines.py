@@ -1,6 +1,5 @@
 """Times eager torch, torch.compile and the spec's own baselines, and works out each workload's floor."""
 
-import re
 
 from kernelmill.bench.contenders import baseline_contender, time_together
 from kernelmill.engine.job import Job
@@ -33,5 +32,4 @@ def time_baselines(job: Job) -> tuple[BaselinesRecord, str]:
 
 
 def why_absent(fault: KernelFault) -> str:
-    missing = re.search(r"ModuleNotFoundError: No module named '([^']+)'", fault.reason)
-    return f"{missing[1]} is not installed" if missing else fault.reason
+    return f"{fault.failure.input} is not installed" if fault.failure.code == "missing-module" else fault.reason

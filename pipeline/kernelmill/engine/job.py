@@ -19,7 +19,6 @@ from kernelmill.records.dependencies import Dependencies, Dependency
 from kernelmill.records.environment import EnvironmentRecord
 from kernelmill.records.op import State
 from kernelmill.records.version import RECORD_OF, VersionRecord
-from kernelmill.report.help import topic_for
 from kernelmill.spec.model import REFERENCE_FILE
 from kernelmill.workspace.layout import SPECS, Layout, dependencies_of, fault_of
 from kernelmill.workspace.plan import OpPlan, VersionPlan, plan_op, spec_path
@@ -82,8 +81,8 @@ def perform(job: Job, stage: Stage, loaded: Callable[[], list[Dependency]] = lis
     fault_of(job.output).unlink(missing_ok=True)
     seconds = time.monotonic() - started
     _journal(job, before, result, seconds)
-    if isinstance(record, VersionRecord) and (topic := topic_for(record.outcome, result)):
-        result += f"\n  Read: kernelmill explain {topic}"
+    if isinstance(record, VersionRecord) and record.help:
+        result += f"\n  Read: kernelmill explain {record.help}"
     return f"{' '.join(filter(None, (job.op, job.version, job.stage)))} ({seconds:.1f} s): {result}"
 
 

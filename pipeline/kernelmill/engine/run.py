@@ -21,7 +21,7 @@ def run_version(job: Job) -> tuple[RunRecord, str]:
     def work(harness: Harness, facts: Facts) -> None:
         kernel = kernel_of(written.version, job.output)
         if is_cuda_cpp(kernel.source) and not harness.device.compiles:
-            raise KernelFault("unsupported", "needs a GPU: CUDA C++ cannot be interpreted")
+            raise KernelFault("needs-gpu", "CUDA C++ cannot be interpreted")
         for lack in filter(None, map(harness.device.lacks, needs_of(kernel.source, written.requires))):
             raise KernelFault("unsupported", lack)
         case, path = small_case(harness.spec, harness.device.budget), job.output.with_name(TRACE)

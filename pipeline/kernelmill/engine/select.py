@@ -108,7 +108,12 @@ class _Final:
                 self.baselines[name] = contender.timings
                 self.absent |= {name: why_absent(fault)} if fault else {}
             elif fault:
-                self._drop(name, LateFailure(verdict=fault.verdict, reason=fault.reason, transient=fault.transient))
+                self._drop(
+                    name,
+                    LateFailure(
+                        verdict=fault.verdict, reason=fault.reason, failure=fault.failure, transient=fault.transient
+                    ),
+                )
             else:
                 self.retimed[name] = contender.timings
 

@@ -39,7 +39,9 @@ def _build(harness: Harness, kernel: Kernel, written: WriteRecord, chip: Chip) -
     try:
         kernels = retrying_alone(harness, compile_workloads)
     except KernelFault as fault:
-        return Build(outcome="does not fit" if "OutOfResources" in fault.reason else "fails", reason=fault.reason)
+        return Build(
+            outcome="does not fit" if fault.failure.code == "out-of-resources" else "fails", reason=fault.reason
+        )
     if not kernels:
         return Build(outcome="not tried", reason="it launches no Triton kernel without a GPU")
     most = {

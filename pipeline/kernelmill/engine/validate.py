@@ -9,7 +9,7 @@ from kernelmill.errors import KernelFault
 from kernelmill.records.version import RunRecord, ValidateRecord
 from kernelmill.verify import kept_cases
 from kernelmill.verify.harness import Harness, Kernel
-from kernelmill.verify.hints import hints_for, locate_stray_access
+from kernelmill.verify.hints import Hint, hints_for, locate_stray_access
 from kernelmill.verify.repro import write_repro
 from kernelmill.verify.shrink import Finding, shrink
 from kernelmill.verify.validation import Validation
@@ -43,6 +43,7 @@ def validate_version(job: Job) -> tuple[ValidateRecord, str]:
 def _lesson(harness: Harness, kernel: Kernel, finding: Finding, folder: Path) -> Facts:
     hints, interpret = hints_for(harness, kernel, finding), not harness.device.has_clock
     if finding.fault.symptom == "memory" and not interpret and (stray := locate_stray_access(harness, kernel, finding)):
-        hints, interpret = [f"Under the interpreter it {stray}.", *hints], True
+        hints, interpret = [Hint(f"Under the interpreter it {stray}."), *hints], True
     repro = write_repro(harness, finding, folder, interpret=interpret)
-    return {"failing_case": finding.case, "hints": hints, "repro": str(repro)}
+    topic = finding.fault.failure.topic(tuple(hint.topic for hint in hints))
+    return {"failing_case": finding.case, "hints": [hint.text for hint in hints], "help": topic, "repro": str(repro)}

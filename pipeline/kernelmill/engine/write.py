@@ -23,11 +23,11 @@ def write_version(job: Job) -> tuple[WriteRecord, str]:
     if digest(source) != version.content:
         raise job.changed()
     write_atomically(job.output.with_name(SNAPSHOT), source)
+    known = {"op": job.op, "version": version.name, "sha256": hashlib.sha256(source).hexdigest()}
     try:
-        facts = inspect_source(source, version.source.name)
+        record = WriteRecord(**known, **inspect_source(source, version.source.name))
     except KernelFault as fault:
-        facts = {"outcome": fault.verdict, "reason": fault.reason, "detail": fault.detail}
-    record = WriteRecord(op=job.op, version=version.name, sha256=hashlib.sha256(source).hexdigest(), **facts)
+        record = WriteRecord.rejecting(fault, **known)
     return record, record.in_words
 
 
@@ -36,7 +36,7 @@ def inspect_source(source: bytes, file: str) -> dict[str, Any]:
     if len(source) > SOURCE_BYTES:
         raise KernelFault("invalid", f"{larger_than(SOURCE_BYTES)} for a kernel")
     if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise KernelFault("invalid", "does not parse: Python cannot read UTF-16; save the file as UTF-8")
+        raise KernelFault("syntax-error", "Python cannot read UTF-16; save the file as UTF-8")
     try:
         text = decode_source(source)  # as Triton will read it; the compiler alone lets any bytes pass in a comment
         compile(source, file, "exec", dont_inherit=True)  # finds what the parser alone lets through
@@ -45,19 +45,15 @@ def inspect_source(source: bytes, file: str) -> dict[str, Any]:
         names = symtable.symtable(text, file, "exec").get_symbols()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise KernelFault(
-            "invalid", f"does not parse: not UTF-8 text; save the file as UTF-8 ({file}:{line})"
-        ) from None
+        raise KernelFault("syntax-error", "not UTF-8 text; save the file as UTF-8", source=f"{file}:{line}") from None
     except SyntaxError as error:
-        raise KernelFault(
-            "invalid", f"does not parse: {error.msg} ({file}:{error.lineno or 1})", error.text or ""
-        ) from None
+        raise KernelFault("syntax-error", error.msg, error.text or "", source=f"{file}:{error.lineno or 1}") from None
     except (RecursionError, MemoryError):
-        raise KernelFault("invalid", "does not parse: it is nested too deeply; split its longest expression") from None
+        raise KernelFault("syntax-error", "it is nested too deeply; split its longest expression") from None
     except (ValueError, LookupError) as error:
-        raise KernelFault("invalid", f"does not parse: {error}") from None
+        raise KernelFault("syntax-error", str(error)) from None
     if not any(name.get_name() == "solve" and (name.is_assigned() or name.is_imported()) for name in names):
-        raise KernelFault("invalid", "defines no `solve`: add `def solve(*inputs)` at the top level")
+        raise KernelFault("no-solve")
     title = (ast.get_docstring(tree) or "").partition("\n")[0].rstrip()
     return {"outcome": "passed", "structure": structure, "title": title, "requires": _requires(tree, file)}
 
@@ -69,7 +65,9 @@ def _requires(tree: ast.Module, file: str) -> str | None:
             case ast.Assign([ast.Name("REQUIRES")], value) | ast.AnnAssign(ast.Name("REQUIRES"), _, value):
                 if isinstance(value, ast.Constant) and (value.value is None or _is_plain(value.value)):
                     return value.value
-                raise KernelFault("invalid", f'REQUIRES must be plain text such as "sm_90" ({file}:{statement.lineno})')
+                raise KernelFault(
+                    "invalid", 'REQUIRES must be plain text such as "sm_90"', source=f"{file}:{statement.lineno}"
+                )
     return None
 
 

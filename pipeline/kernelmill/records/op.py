@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from kernelmill.errors import Rejection
+from kernelmill.failures import Failure, Rejection
 from kernelmill.model import Model
 from kernelmill.records.base import Record
 from kernelmill.records.measurement import Precision, Timing, Work
@@ -56,6 +56,7 @@ class BaselinesRecord(Record):
 class LateFailure(Model):
     verdict: Rejection
     reason: str
+    failure: Failure | None = None
     transient: bool = False  # a loaded machine could have caused it
     benchmark: str | None = None  # names the record that it overrules
 

@@ -2,6 +2,7 @@
 
 from pydantic import JsonValue
 
+from kernelmill.failures import Failure
 from kernelmill.model import Model
 from kernelmill.records.base import Record
 from kernelmill.records.environment import Ceilings, Platform
@@ -25,6 +26,7 @@ class VersionSummary(Model):
     verdict: Verdict | None  # None while records are missing
     stage: str  # the stage that decided, or the next one to run
     reason: str | None = None
+    failure: Failure | None = None  # the same as data
     hints: list[str] = []
     repro: str | None = None
     help: str | None = None  # a topic of `kernelmill explain`

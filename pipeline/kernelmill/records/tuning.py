@@ -2,7 +2,7 @@
 
 from pydantic import JsonValue
 
-from kernelmill.errors import Rejection
+from kernelmill.failures import Rejection
 from kernelmill.model import Model
 from kernelmill.records.base import Record
 from kernelmill.spec.inputs import DType

@@ -3,11 +3,12 @@
 import re
 import shlex
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from kernelmill.errors import Rejection
+from kernelmill.errors import KernelFault
+from kernelmill.failures import Failure, Rejection
 from kernelmill.files import digest
 from kernelmill.model import Model, Printable
 from kernelmill.records.base import Record
@@ -25,6 +26,8 @@ class VersionRecord(Record):
     version: str
     outcome: Verdict | Literal["skipped"]
     reason: Printable | None = None  # one line
+    failure: Failure | None = None  # the same as data
+    help: str | None = None  # a topic of `kernelmill explain`
     detail: Printable = ""  # the traceback, or the end of what the kernel printed
     transient: bool = False  # a loaded machine could have caused the failure
     scratch: list[str] = []  # the tensors that the kernel kept from one call to the next, such as "int32[528]"
@@ -36,6 +39,11 @@ class VersionRecord(Record):
     @property
     def in_words(self) -> str:
         return f"{self.outcome}. {self.reason}" if self.reason else self.outcome
+
+    @classmethod
+    def rejecting(cls, fault: KernelFault, **fields: Any) -> Self:
+        told = {"reason": fault.reason, "failure": fault.failure, "help": fault.failure.topic(), "detail": fault.detail}
+        return cls(outcome=fault.verdict, transient=fault.transient, **told | fields)
 
     @model_validator(mode="after")
     def _says_why(self) -> Self:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from kernelmill.bench.ranking import Cost, costs_of
 from kernelmill.errors import KernelmillError
+from kernelmill.failures import KINDS
 from kernelmill.records.base import Record
 from kernelmill.records.listing import Listing
 from kernelmill.records.measurement import CompiledKernel, Timing
@@ -15,7 +16,6 @@ from kernelmill.records.summary import VersionSummary
 from kernelmill.records.targets import TargetsRecord
 from kernelmill.records.tuning import Config
 from kernelmill.records.version import RECORD_OF, BenchmarkRecord, TuneRecord, VersionRecord, WriteRecord
-from kernelmill.report.help import topic_for
 from kernelmill.workspace.layout import SNAPSHOT, fault_of, targets_of
 from kernelmill.workspace.plan import OpPlan, VersionPlan
 
@@ -35,9 +35,8 @@ class VersionResults:
     def summary(self) -> VersionSummary:
         found = self._outcome()
         scratch = sorted({tensor for record in self.records.values() for tensor in record.scratch})
-        return found.model_copy(
-            update={"help": topic_for(found.verdict, found.reason, found.hints), "scratch": scratch}
-        )
+        topic = found.help or (KINDS[found.verdict].topic if found.verdict in KINDS else None)
+        return found.model_copy(update={"help": topic, "scratch": scratch})
 
     def _outcome(self) -> VersionSummary:
         written = self.records.get("write")
@@ -50,10 +49,13 @@ class VersionResults:
             if record is None or record.outcome == "skipped":
                 return known.model_copy(update={"verdict": None, "stage": stage, "reason": f"{stage} has not run"})
             if not record.passed:
-                told = record.model_dump(include={"reason", "hints", "repro"})
+                told = {
+                    name: value for name, value in record if name in ("reason", "failure", "help", "hints", "repro")
+                }
                 return known.model_copy(update={"verdict": record.outcome, "stage": stage, **told})
         if late := self.late_failure:
-            return known.model_copy(update={"stage": "select", "verdict": late.verdict, "reason": late.reason})
+            told = {"reason": late.reason, "failure": late.failure, "help": late.failure and late.failure.topic()}
+            return known.model_copy(update={"stage": "select", "verdict": late.verdict, **told})
         return known
 
     @property

@@ -140,11 +140,11 @@ class Harness:
         return is_alike and not timing.is_disturbed
 
     def compile(self, worker: Worker, case: Case, target: str = "sm_90") -> list[CompiledKernel]:
-        with self.naming(case, f"compiled for {target}"):
+        with self.naming(case, "compiled", target):
             return worker.ask(self.blank_staging(case).request("compile")).compiled
 
     def try_far_end(self, worker: Worker, case: Case) -> None:
-        with self.naming(case, "an offset overflows 32 bits"):
+        with self.naming(case, "far_end"):
             worker.ask(self.blank_staging(case).request("far_end"))
 
     def blank_staging(self, case: Case) -> Staging:
@@ -183,13 +183,15 @@ class Harness:
                 self.device.release_memory()
 
     @contextlib.contextmanager
-    def naming(self, case: Case, circumstance: str = "") -> Iterator[None]:
-        """Puts the case in front of the reason for a fault."""
+    def naming(self, case: Case, circumstance: str | None = None, variant: str | None = None) -> Iterator[None]:
+        """Adds the case to a fault."""
         try:
             yield
         except KernelFault as fault:
             if fault.verdict != "unsupported":
-                fault.reason = f"{', '.join(filter(None, (self.describe(case), circumstance)))}: {fault.reason}"
+                fault.note(
+                    case=case.model_dump(), arguments=self.describe(case), circumstance=circumstance, variant=variant
+                )
             raise
 
     def _worker(self, patience: int, **what: Any) -> Worker:

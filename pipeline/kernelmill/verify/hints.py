@@ -2,9 +2,9 @@
 
 import ast
 import contextlib
-import math
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from kernelmill.errors import KernelFault, KernelmillError
 from kernelmill.verify.cases.schedule import INT32_ELEMENTS
@@ -13,24 +13,32 @@ from kernelmill.verify.harness import Harness, Kernel
 from kernelmill.verify.shrink import Finding
 
 _REDUCTIONS = {"sum", "max", "min", "argmax", "argmin", "reduce", "cumsum", "dot"}
-_VALUE_ADVICE = {
-    "large": "look for an overflow",
-    "small": "look for a term that only counts beside small values, such as eps",
-    "shifted": "look for cancellation, or padding that differs from the values",
-    "sunken": "look for padding that takes part in a maximum, or a missing subtraction of it",
-    "tied": "look at equal values and exact zeros",
-    "masked": "look for -inf minus -inf",
+_VALUE_ADVICE: dict[str, tuple[str | None, str | None]] = {
+    "large": ("look for an overflow", "precision"),
+    "small": ("look for a term that only counts beside small values, such as eps", None),
+    "shifted": ("look for cancellation, or padding that differs from the values", "masked-lanes"),
+    "sunken": ("look for padding that takes part in a maximum, or a missing subtraction of it", "masked-lanes"),
+    "tied": ("look at equal values and exact zeros", None),
+    "masked": ("look for -inf minus -inf", "precision"),
 }
 
 
-def hints_for(harness: Harness, kernel: Kernel, finding: Finding) -> list[str]:
+class Hint(NamedTuple):
+    text: str
+    topic: str | None = None  # of `kernelmill explain`
+
+
+def hints_for(harness: Harness, kernel: Kernel, finding: Finding) -> list[Hint]:
     if not finding.repeatable:
-        return ["It passes this case when just imported: the fault depends on earlier calls, or on chance."]
+        return [Hint("It passes this case when just imported: the fault depends on earlier calls, or on chance.")]
     if finding.fault.symptom == "stream":
-        return ["A side stream has to wait for the caller's first, and the caller's for it afterwards."]
+        return [
+            Hint("A side stream has to wait for the caller's first, and the caller's for it afterwards.", "streams")
+        ]
     hints = list(_from_fixes(kernel, finding))
     if cost(harness.spec, finding.case).elements > INT32_ELEMENTS:
-        hints.append("Smaller cases pass, and this one has over 2^31 elements: compute offsets in int64.")
+        text = "Smaller cases pass, and this one has over 2^31 elements: compute offsets in int64."
+        hints.append(Hint(text, "large-offsets"))
     return hints
 
 
@@ -43,27 +51,33 @@ def locate_stray_access(harness: Harness, kernel: Kernel, finding: Finding) -> s
                 interpreter.launch(worker, finding.case)
         except KernelFault as fault:
             if fault.symptom == "memory":
-                return fault.reason.removeprefix(f"{harness.describe(finding.case)}: ")
+                return fault.failure.cause
     return None
 
 
-def _from_fixes(kernel: Kernel, finding: Finding) -> Iterator[str]:
-    case, in_values = finding.case, finding.fault.symptom == "values"
+def _from_fixes(kernel: Kernel, finding: Finding) -> Iterator[Hint]:
+    case, failure, in_values = finding.case, finding.fault.failure, finding.fault.symptom == "values"
     for (part, name), fix in finding.fixes.items():
         if part == "layouts":
             lines = _lines(kernel, {"load"}, name)
-            yield f"It passes when {name} is contiguous: follow its strides and offset where it is loaded{lines}."
+            text = f"It passes when {name} is contiguous: follow its strides and offset where it is loaded{lines}."
+            yield Hint(text, "strides")
         elif part == "ranges":
-            advice = _VALUE_ADVICE.get(case.ranges[name])
-            yield f"It passes when {name} has standard normal values" + (f": {advice}." if advice else ".")
+            advice, topic = _VALUE_ADVICE.get(case.ranges[name], (None, None))
+            yield Hint(f"It passes when {name} has standard normal values" + (f": {advice}." if advice else "."), topic)
         elif part == "scalars":
-            yield f"It passes with {name} = {fix!r}: check that {name} is used."
+            yield Hint(f"It passes with {name} = {fix!r}: check that {name} is used.")
+        elif part == "dtype" and in_values:
+            yield Hint(f"It passes in {fix}: check the dtype that it computes and sums in.", "precision")
         elif part == "dtype":
-            yield f"It passes in {fix}" + (": check the dtype that it computes and sums in." if in_values else ".")
-        elif part == "round" and in_values and "never written" in finding.fault.reason:
-            yield f"It passes when {name} is {fix}: check that the grid and the loops reach the last, partial block."
-        elif part == "round" and in_values and case.axes[name] == 1 and _only_last_digits(finding.fault.reason):
-            yield f"Only the last digits differ, and it passes when {name} is {fix}: look for cancellation."
+            yield Hint(f"It passes in {fix}.")
+        elif part == "round" and failure.unwritten:
+            yield Hint(
+                f"It passes when {name} is {fix}: check that the grid and the loops reach the last, partial block."
+            )
+        elif part == "round" and case.axes[name] == 1 and failure.is_near_miss:
+            text = f"Only the last digits differ, and it passes when {name} is {fix}: look for cancellation."
+            yield Hint(text, "precision")
         elif part == "round":
             advice = (
                 f"what masked lanes hold when they are reduced{_lines(kernel, _REDUCTIONS)}"
@@ -71,14 +85,9 @@ def _from_fixes(kernel: Kernel, finding: Finding) -> Iterator[str]:
                 else "the masks"
             )
             size = "whole blocks" if case.axes[name].bit_count() == 1 else "a power of two"
-            yield f"It passes when {name} is {size} ({fix}): check {advice}."
+            yield Hint(f"It passes when {name} is {size} ({fix}): check {advice}.", "masked-lanes")
         elif fix > 2 and ("round", name) not in finding.fixes:
-            yield f"It passes at {name} = {fix} and fails at {case.axes[name]}."
-
-
-def _only_last_digits(reason: str) -> bool:
-    apart = re.search(r": (-?\d[\d.e+-]*) for (-?\d[\d.e+-]*)$", reason)
-    return bool(apart and math.isclose(float(apart[1]), float(apart[2]), rel_tol=0.01))
+            yield Hint(f"It passes at {name} = {fix} and fails at {case.axes[name]}.")
 
 
 def _lines(kernel: Kernel, functions: set[str], about: str = "") -> str:

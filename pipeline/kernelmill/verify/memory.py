@@ -105,13 +105,11 @@ class Exchange:
         for name, slot in slots.items():
             view = slot.tensor_in(self._memory)
             if name not in self._spec.mutates and not same_bits(view, inputs[name]):
-                raise KernelFault("wrong", f"changes its input {name}")
+                raise KernelFault("changes-input", input=name)
             bits(view).fill_(-1)
         for name, slot in slots.items():
             if self._memory[slot.start - GUARD // 2 : slot.start + slot.size + GUARD // 2].min() != POISON:
-                raise KernelFault(
-                    "wrong", f"writes memory that is not its own, beside its input {name}", symptom="memory"
-                )
+                raise KernelFault("writes-beside-input", input=name)
         return found
 
     def release(self) -> None:

@@ -15,19 +15,16 @@ from kernelmill.verify.cases.sizes import cost
 from kernelmill.verify.harness import Harness
 from kernelmill.verify.memory import lay_out
 from kernelmill.verify.shrink import Finding
-from kernelmill.verify.tolerance.allowance import MEAN_ROUNDING_LIMIT, ROUNDING_LIMIT, ROW_SLACK, SIGNED_ROUNDING_LIMIT
 from kernelmill.verify.validator import DrawnCase
 from kernelmill.workspace.layout import SNAPSHOT
 
 _STORED_ELEMENTS = 2**20  # a larger case is drawn afresh, and held against torch's own result
-_LIMITS = (ROUNDING_LIMIT, MEAN_ROUNDING_LIMIT, SIGNED_ROUNDING_LIMIT)
+_INTERPRETER = [f"execution/devices/interpreter/{name}" for name in ("language", "memory", "numerics", "stand_in")]
 _BRIDGES = (
-    "patching",
-    "tuning",
-    "interpreter/language",
-    "interpreter/memory",
-    "interpreter/numerics",
-    "interpreter/stand_in",
+    *_INTERPRETER,
+    *(f"execution/devices/{name}" for name in ("patching", "storage", "tuning")),
+    "failures",
+    "verify/tolerance/compare",
 )
 
 
@@ -81,8 +78,4 @@ def _stored(harness: Harness, drawn: DrawnCase) -> dict[str, Any]:
     forms = [(dtype_name(tensor.dtype), list(tensor.shape)) for tensor in drawn.outline.outputs]
     parts = [] if harness.reference.has_check else list(drawn.expectations())
     expectations = parts[0][1] if len(parts) == 1 else []
-    expected = [
-        (part.truth, part.truth if part.in_float32 is None else part.in_float32, [part.allowance(n) for n in _LIMITS])
-        for part in expectations
-    ]
-    return {"inputs": inputs, "forms": forms, "expected": expected}
+    return {"inputs": inputs, "forms": forms, "expected": [vars(part) for part in expectations]}

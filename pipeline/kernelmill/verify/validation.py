@@ -16,7 +16,6 @@ from kernelmill.verify.cases.sizes import cost, fits, resized
 from kernelmill.verify.compile_ahead import compiling_ahead, spare_cores
 from kernelmill.verify.harness import Harness, Kernel
 from kernelmill.verify.oracle.chunks import usable_batch_axes
-from kernelmill.verify.tolerance.compare import biased
 from kernelmill.verify.validator import DrawnCase, PassedCall, Validator
 from kernelmill.workspace.plan import spec_path
 
@@ -157,7 +156,7 @@ class Validation:
                 pooled.setdefault((passed.case.dtype, output), []).append(bias)
         for (dtype, _), biases in pooled.items():
             if len(biases) >= _FEWEST_FOR_A_BIAS and abs(bias := statistics.fmean(biases)) > 1:
-                raise KernelFault("wrong", f"over {len(biases)} cases in {dtype}: {biased(bias)}", symptom="values")
+                raise KernelFault("biased-over-cases", dtype, count=len(biases), factor=bias)
 
     def _sanitize(self, started: Worker | None) -> None:
         harness = self._harness
@@ -201,7 +200,7 @@ class Validation:
 
     def _coverage(self, workloads: dict[int, PassedCall | None]) -> Coverage:
         if not self._passed:
-            raise KernelFault("unsupported", f"needs a GPU: every case is too slow here, such as {self._too_slow[0]}")
+            raise KernelFault("needs-gpu", f"every case is too slow here, such as {self._too_slow[0]}")
         cases = [passed.case for passed in self._passed if not passed.zeros_would_pass]
         if not cases:
             op = self._harness.spec.op

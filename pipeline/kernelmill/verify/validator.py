@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from kernelmill.errors import KernelFault, Symptom
+from kernelmill.errors import KernelFault
 from kernelmill.execution.devices.base import Condition
 from kernelmill.execution.devices.storage import dtype_name, same_bits
 from kernelmill.execution.worker.handle import Worker
@@ -18,16 +18,8 @@ from kernelmill.verify.cases.values import UNIT
 from kernelmill.verify.harness import Harness
 from kernelmill.verify.oracle.chunks import Chunk, chunks, region
 from kernelmill.verify.oracle.reference import Inputs, Outline
-from kernelmill.verify.tolerance.allowance import CLEAR_PASS, Expectation, Output, expect, overflows
-from kernelmill.verify.tolerance.compare import Tally
-
-_CIRCUMSTANCES: dict[Condition, str] = {
-    "plain": "called again with the same values",
-    "fenced_after": "called again, with unmapped memory after each input",
-    "fenced_before": "called again, with unmapped memory before each input",
-    "late": "called again, with its inputs arriving late on the caller's stream",
-    "loaded": "called again, on a busy GPU",
-}
+from kernelmill.verify.tolerance.allowance import CLEAR_PASS, Output, expect, overflows
+from kernelmill.verify.tolerance.compare import Expectation, Tally
 
 
 @dataclass(frozen=True)
@@ -141,16 +133,16 @@ class Validator:
 
     def judge_timed(self, drawn: DrawnCase, number: int) -> None:
         """Judges what the timed call of that number returned."""
-        with self._harness.naming(drawn.case, "in a timed call"):
+        with self._harness.naming(drawn.case, "timed"):
             self._verify(drawn, self._ask(drawn.inputs, drawn.outline, {}, timed=number))
 
     def _try_other_configs(self, drawn: DrawnCase, first: _Answer) -> list[Tally]:
         tallies = []
         for _ in range(first.reply.turns - 1):
-            with self._harness.naming(drawn.case, "with another autotune config"):
+            with self._harness.naming(drawn.case, "next_config"):
                 again = self._ask(drawn.inputs, drawn.outline, drawn.case.layouts, "next_config")
-            with self._harness.naming(drawn.case, f"with the autotune config {again.reply.configs}"):
-                tallies += self._verify_if_new(drawn, again, first, "values")
+            with self._harness.naming(drawn.case, "config", again.reply.configs):
+                tallies += self._verify_if_new(drawn, again, first)
         return tallies
 
     def _try_unwatched(self, drawn: DrawnCase) -> list[Tally]:
@@ -160,15 +152,15 @@ class Validator:
                 return self._verify(drawn, answer)
 
         try:
-            return attempt("unwatched", "called again, as the timer calls it")
+            return attempt("unwatched", "unwatched")
         except KernelFault as fault:
             if fault.symptom == "values":  # if a watched call fails too, it can tell what was never written
-                attempt("plain", "called again")
+                attempt("plain", "again")
             raise
 
     def _repeat(self, drawn: DrawnCase, first: _Answer, repeats: Sequence[Condition]) -> list[Tally]:
         harness, case = self._harness, drawn.case
-        with harness.naming(case, "called again, with new values at the same addresses"):
+        with harness.naming(case, "new_values"):
             second = self._ask(drawn.inputs, drawn.outline, case.layouts)
             try:
                 tallies = self._verify(drawn, second)
@@ -176,11 +168,11 @@ class Validator:
                 with harness.device.lock.shared():
                     if not second.equals(first):
                         raise
-                raise KernelFault("disqualified", "replays its earlier answer") from None
+                raise KernelFault("replays") from None
         for condition in repeats:
-            with harness.naming(case, _CIRCUMSTANCES[condition]):
+            with harness.naming(case, condition):
                 again = self._ask(drawn.inputs, drawn.outline, case.layouts, condition)
-                tallies += self._verify_if_new(drawn, again, second, "stream" if condition == "late" else "values")
+                tallies += self._verify_if_new(drawn, again, second)
                 if skipped := set(second.reply.kernels) - set(again.reply.kernels):
                     self._refuse_if_remembered(drawn.next(), skipped)
         return tallies
@@ -188,9 +180,7 @@ class Validator:
     def _refuse_if_remembered(self, fresh: DrawnCase, skipped: set[str]) -> None:
         """A kernel may drop a launch because it has settled on a method, but then it stays dropped for new values."""
         if resumed := skipped & set(self._ask(fresh.inputs, fresh.outline, fresh.case.layouts).reply.kernels):
-            raise KernelFault(
-                "disqualified", f"replays a stored answer: it skips {min(resumed)} for values it has seen"
-            )
+            raise KernelFault("skips-launch", min(resumed))
 
     def _ask(
         self,
@@ -206,25 +196,28 @@ class Validator:
             try:
                 reply = self._worker.ask(staging.request("call" if timed is None else "reveal", condition, timed))
             except KernelFault as fault:
-                if condition.startswith("fenced") and (fault.verdict, fault.symptom) == ("crashed", "memory"):
-                    raise KernelFault("wrong", "touches memory that is not its own", symptom="memory") from None
+                if condition.startswith("fenced") and fault.failure.code == "illegal-access":
+                    raise KernelFault("out-of-bounds", "touches memory that is not its own") from None
                 raise
             found = exchange.collect(staging, inputs)
             device.synchronize()
-        returned = [f"{r.dtype}{r.shape} on {r.device}" if r.dtype else f"a {r.type}" for r in reply.returned]
-        wanted = [f"{dtype_name(t.dtype)}{list(t.shape)} on {device.torch_device}" for t in outline.outputs]
+        elsewhere = [f" on {r.device}" * (r.device != device.torch_device) for r in reply.returned]
+        returned = [
+            f"{r.dtype}{r.shape}{on}" if r.dtype else f"a {r.type}"
+            for r, on in zip(reply.returned, elsewhere, strict=True)
+        ]
+        wanted = [f"{dtype_name(t.dtype)}{list(t.shape)}" for t in outline.outputs]
         if (reply.container, returned) != (outline.container, wanted):
-            texts = _as_returned(reply.container, returned), _as_returned(outline.container, wanted)
-            reason = "returns {}, but the reference returns {}".format(*texts)
-            raise KernelFault("wrong", reason.replace(f" on {device.torch_device}", ""))
+            got, expected = _as_returned(reply.container, returned), _as_returned(outline.container, wanted)
+            raise KernelFault("wrong-shape", got=got, expected=expected)
         return _Answer(reply, found)
 
-    def _verify_if_new(self, drawn: DrawnCase, answer: _Answer, right: _Answer, symptom: Symptom) -> list[Tally]:
+    def _verify_if_new(self, drawn: DrawnCase, answer: _Answer, right: _Answer) -> list[Tally]:
         with self._harness.device.lock.shared():
             is_known = answer.equals(right)
-        return [] if is_known else self._verify(drawn, answer, symptom)
+        return [] if is_known else self._verify(drawn, answer)
 
-    def _verify(self, drawn: DrawnCase, answer: _Answer, symptom: Symptom = "values") -> list[Tally]:
+    def _verify(self, drawn: DrawnCase, answer: _Answer) -> list[Tally]:
         harness = self._harness
         if harness.reference.has_check:
             with harness.device.lock.shared():
@@ -238,10 +231,10 @@ class Validator:
             if any(tally.objection and math.isfinite(tally.worst) for tally in tallies):
                 tallies = drawn.tally(answer.found, probed=True, thorough=True)
         count = len(drawn.outline.outputs)
-        names = [f"output {at + 1}: " if count > 1 else "" for at in range(count)]
-        for name, tally in zip(names + [f"{name}: " for name in harness.spec.mutates], tallies, strict=True):
-            if tally.objection:
-                raise KernelFault("wrong", name + tally.objection, symptom=symptom)
+        names = [f"output {at + 1}" if count > 1 else None for at in range(count)]
+        for name, tally in zip([*names, *harness.spec.mutates], tallies, strict=True):
+            if objection := tally.objection:
+                raise KernelFault(**vars(replace(objection, output=name)))
         return tallies
 
     def _check(self, drawn: DrawnCase, answer: _Answer) -> None:
@@ -257,7 +250,7 @@ class Validator:
 
         changed = dict(zip(spec.mutates, answer.found[len(answer.reply.returned) :], strict=True))
         if reason := reference.check(drawn.inputs | changed, as_returned(answer), rerun):
-            raise KernelFault("wrong", reason, symptom="values")
+            raise KernelFault("check-failed", reason)
 
 
 def _as_returned(container: str, parts: list[str]) -> str:

@@ -5,7 +5,7 @@ Each process appends to one file as it goes, so an import that hangs or crashes 
 
 import contextlib
 import functools
-import importlib.util
+import importlib
 import json
 import os
 import pkgutil
@@ -57,8 +57,6 @@ class _Watch:
 
     def __init__(self, notes: str) -> None:
         self._notes = os.open(notes, os.O_WRONLY | os.O_APPEND)
-        origins = [found.origin for name in _IN_EVERY_KEY if (found := importlib.util.find_spec(name))]
-        self._platform = (f"{PACKAGE}/", *(f"{Path(origin).parent}/" for origin in origins if origin))
         self._first_path, self._seen = set(sys.path), set[str]()
 
     def install(self) -> None:
@@ -106,7 +104,7 @@ class _Watch:
 
     def _note_file(self, given: str) -> None:
         path = os.path.normpath(Path.cwd() / given)
-        if path not in self._seen and not self._is_built_in(path):
+        if path not in self._seen and not is_built_in(path):
             self._seen.add(path)
             self._note("file", path, "" if _install_folder(path) else content_of(path))  # most will count by version
 
@@ -123,10 +121,17 @@ class _Watch:
         return frame is not None
 
     def _is_users(self, file: str) -> bool:
-        return not self._is_built_in(file) and (not _install_folder(file) or os.path.normpath(file) in self._seen)
+        return not is_built_in(file) and (not _install_folder(file) or os.path.normpath(file) in self._seen)
 
-    def _is_built_in(self, file: str) -> bool:
-        return file.startswith(self._platform) or _is_standard(file)
+
+def is_built_in(file: str) -> bool:
+    """Whether it belongs to Python, torch, Triton, NumPy or kernelmill, and so is not the user's."""
+    return file.startswith(_platform()) or _is_standard(file)
+
+
+@functools.cache
+def _platform() -> tuple[str, ...]:
+    return f"{PACKAGE}/", *(f"{sys.modules[name].__path__[0]}/" for name in _IN_EVERY_KEY)
 
 
 def _is_standard(file: str) -> bool:

@@ -34,10 +34,7 @@ class Allocations:
             for side, band in ("before the start", buffer[:GUARD]), ("past the end", buffer[-GUARD:]):
                 if written := int((band.view(-1, like.itemsize) != POISON).any(1).sum()):
                     own = f"{dtype_name(like.dtype)}{list(like.shape)}"
-                    reason = (
-                        f"writes memory that is not its own: {written} elements {side} of a {own} that it allocated"
-                    )
-                    raise KernelFault("wrong", reason, symptom="memory")
+                    raise KernelFault("writes-beside-buffer", f"{side} of a {own} that it allocated", count=written)
 
 
 def make_resizable(tensor: torch.Tensor) -> None:

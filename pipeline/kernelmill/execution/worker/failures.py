@@ -1,51 +1,71 @@
 """Reduces an exception in a worker to a verdict, one line of cause, and the frames that its author wrote."""
 
 import errno
+import itertools
+import linecache
 import re
 import signal
 import subprocess
 import traceback
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from triton.compiler.errors import CompilationError
 
 from kernelmill.errors import KernelFault, MachineFault, OutOfTime
 from kernelmill.execution.devices.base import Device
-from kernelmill.execution.worker.messages import Failure
+from kernelmill.execution.process.imports import is_built_in
+from kernelmill.execution.worker.messages import Error
+from kernelmill.failures import Failure
 
 # How Linux frees memory that a neighbour wanted, and how a scheduler or a user ends a job.
 FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 _MACHINE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS)
+_SIGNS = {
+    "block-size": ("power of 2", "arange", "numel"),
+    "out-of-resources": ("OutOfResources", "shared memory", "invalid argument"),
+}
 _LONGEST_REASON, _LONGEST_DETAIL = 400, 4000
 
 
-def failure_from(error: BaseException, file: Path, device: Device) -> Failure:
+def error_from(error: BaseException, file: Path, device: Device) -> Error:
     chain = list(_causes(error))
     root = chain[-1]
-    frames = [
-        frame for link in chain for frame in traceback.extract_tb(link.__traceback__) if frame.filename == str(file)
-    ]
-    line = _compiler_line(chain, file) or (frames[-1].lineno if frames else None)
-    where = f" ({file.name}:{line})" if line else ""
+    stacks = [traceback.extract_tb(link.__traceback__) for link in chain]
+    frames = [frame for stack in stacks for frame in stack if not is_built_in(frame.filename)]
+    files = list(dict.fromkeys([*(Path(frame.filename) for frame in reversed(frames)), file]))
+    source = _compiler_line(chain, files) or (f"{files[0].name}:{frames[-1].lineno}" if frames else None)
     trail = "".join(traceback.format_list(frames)).replace(f"{file.parent}/", "")[-_LONGEST_DETAIL:]
 
     for link in chain:
         full = isinstance(link, OSError) and link.errno in _MACHINE_ERRORS
         if full or isinstance(link, MachineFault) or device.is_crowded(link):
-            return Failure(verdict="machine", reason=_headline(link))
+            return Error(detail=_headline(link))
     known = root if isinstance(root, KernelFault) else device.explain(root)
     if isinstance(known, OutOfTime):
-        return Failure(verdict="out of time", reason=str(known))
+        return Error(detail=str(known), out_of_time=True)
     if known:
-        return Failure(verdict=known.verdict, reason=known.reason + where, detail=trail, symptom=known.symptom)
+        return Error(failure=replace(known.failure, source=source), detail=trail)
     told = next((link for link in chain if isinstance(link, CompilationError) and link.src), root)
-    detail = trail + "".join(traceback.format_exception_only(told))
-    transient = _was_killed(root) or _was_killed(root.__context__)
-    return Failure(
-        verdict="crashed", reason=_headline(root) + where, detail=detail[-_LONGEST_DETAIL:], transient=transient
+    is_launchers_own = not chain[1:] and frames[-1:] == stacks[0][-1:]
+    code = "refused" if is_launchers_own and isinstance(root, AssertionError | ValueError) else _code_of(root)
+    return Error(
+        failure=Failure(
+            code, _headline(root), source=source, input=root.name if isinstance(root, ImportError) else None
+        ),
+        detail=(trail + "".join(traceback.format_exception_only(told)))[-_LONGEST_DETAIL:],
+        transient=_was_killed(root) or _was_killed(root.__context__),
     )
+
+
+def _code_of(error: BaseException) -> str:
+    """Triton and CUDA raise the same few types for everything, so their words have to tell."""
+    if isinstance(error, ModuleNotFoundError):
+        return "missing-module"
+    said = _headline(error)
+    return next((code for code, signs in _SIGNS.items() if any(sign in said for sign in signs)), "crashed")
 
 
 def _was_killed(error: BaseException | None) -> bool:
@@ -67,12 +87,11 @@ def _headline(error: BaseException) -> str:
     return f"{type(error).__name__}: {first}".removesuffix(": ")[:_LONGEST_REASON]
 
 
-def _compiler_line(chain: list[BaseException], file: Path) -> int | None:
+def _compiler_line(chain: list[BaseException], files: list[Path]) -> str | None:
     """Triton counts lines from the `def` of the function that it is compiling."""
-    for link in reversed(chain):
+    for link, file in itertools.product(reversed(chain), files):
         if isinstance(link, CompilationError) and link.src and hasattr(link.node, "lineno"):
-            head = re.escape(link.src.splitlines()[0])
-            source = file.read_text(errors="replace")
+            head, source = re.escape(link.src.splitlines()[0]), "".join(linecache.getlines(str(file)))
             if found := re.search(rf"^[ \t]*{head}", source, re.MULTILINE):
-                return source.count("\n", 0, found.start()) + int(link.node.lineno)
+                return f"{file.name}:{source.count(chr(10), 0, found.start()) + int(link.node.lineno)}"
     return None

@@ -6,6 +6,7 @@ import re
 import signal
 import time
 from multiprocessing.connection import wait
+from pathlib import Path
 from typing import Self
 
 from pydantic import ValidationError
@@ -14,6 +15,7 @@ from kernelmill.errors import KernelFault, MachineFault, OutOfTime
 from kernelmill.execution.devices.base import Device
 from kernelmill.execution.devices.instruments import Round
 from kernelmill.execution.process.client import Child
+from kernelmill.execution.process.imports import is_built_in
 from kernelmill.execution.process.tree import MemoryGauge
 from kernelmill.execution.worker.failures import FROM_OUTSIDE
 from kernelmill.execution.worker.main import SHOW_STACK
@@ -26,6 +28,7 @@ _LONGEST_REPLY = 2**24
 _START_S = 300
 _PATIENCE = 10  # how many times the time limit one compilation may take
 _GAUGE_S = 0.1
+_FRAME = re.compile(rb'  File "(/[^"]+)", line (\d+) in')
 _SIGNALS = {known.value: known.name for known in signal.Signals}
 
 
@@ -35,9 +38,9 @@ class Worker:
     def __init__(self, device: Device, load: Load) -> None:
         self._device, self._load = device, load
         self.config: int | None = None  # the place in CONFIGS of the one that calls get; None: the default
-        self._printed, self._place = b"", ""
+        self._printed = b""
+        self._place: str | None = None  # where its stack ended
         self._ready = self._closed = False
-        self._frame = re.compile(re.escape(os.fsencode(f"/{load.file}")) + rb'", line (\d+) in')
         self._output, theirs = os.pipe()
         os.set_blocking(self._output, False)
         try:
@@ -109,14 +112,10 @@ class Worker:
             except BaseException:
                 self._child.wait(0)  # whatever it left running on the device ends before the lock is let go
                 raise
-        if failure := reply.failure:
-            if failure.verdict == "machine":
-                raise MachineFault(failure.reason)
-            if failure.verdict == "out of time":
-                raise OutOfTime(failure.reason)
-            fault = KernelFault(
-                failure.verdict, failure.reason, failure.detail, symptom=failure.symptom, transient=failure.transient
-            )
+        if error := reply.error:
+            if not error.failure:
+                raise (OutOfTime if error.out_of_time else MachineFault)(error.detail)
+            fault = KernelFault(**vars(error.failure), detail=error.detail, transient=error.transient)
             raise self._sanitizer_finding() or fault
         return reply
 
@@ -139,23 +138,23 @@ class Worker:
             self._child.channel.send_bytes(request.model_dump_json().encode())
             while True:
                 started = time.monotonic()
-                reply = self._receive(left, f"{what} did not finish in {limit:g} s")
+                reply = self._receive(left, what, limit)
                 if not reply.notice:
                     return reply
                 left -= time.monotonic() - started
                 with self._device.lock.lent():
-                    self._receive(_PATIENCE * limit, f"a compilation did not finish in {_PATIENCE * limit:g} s")
+                    self._receive(_PATIENCE * limit, "a compilation", _PATIENCE * limit)
                 self._child.channel.send_bytes(b"go on")
         except (EOFError, OSError):
             raise self._sanitizer_finding() or self._died() from None
         except ValidationError:
             raise KernelFault("disqualified", "wrote to the channel between its process and the judge") from None
 
-    def _receive(self, seconds: float, complaint: str) -> Reply:
+    def _receive(self, seconds: float, what: str, limit: float) -> Reply:
         if not self._await(seconds):
             self._child.send_signal(SHOW_STACK)
             self._await(0.2)
-            raise KernelFault("timeout", complaint + self._place, transient=True)
+            raise KernelFault("timeout", what, expected=limit, source=self._place, transient=True)
         return Reply.model_validate_json(self._child.channel.recv_bytes(_LONGEST_REPLY))
 
     def _sanitizer_finding(self) -> KernelFault | None:
@@ -172,7 +171,7 @@ class Worker:
         while (left := deadline - time.monotonic()) > 0:
             ready = wait(watched, min(left, _GAUGE_S))
             if self._ready and self._memory.read() > self._load.memory_gb * 1e9:
-                raise KernelFault("crashed", f"took more than {self._load.memory_gb:g} GB of the host's memory")
+                raise KernelFault("host-memory", expected=self._load.memory_gb)
             if watched[0] in ready:
                 return True
             if ready and not self._collect():
@@ -187,8 +186,9 @@ class Worker:
             return True
         printed = self._printed + chunk
         # faulthandler prints the innermost frame first.
-        if not self._place and (found := self._frame.search(printed)):
-            self._place = f" ({self._load.file}:{int(found[1])})"
+        frames = [(os.fsdecode(file), int(line)) for file, line in _FRAME.findall(printed)]
+        places = (f"{Path(file).name}:{line}" for file, line in frames if not is_built_in(file))
+        self._place = self._place or next(places, None)
         self._printed = printed[-_KEPT_OUTPUT:]
         return bool(chunk)
 
@@ -204,7 +204,7 @@ class Worker:
         )
         printed = re.split(r"^(?:Current thread|Thread 0x|Stack )", self._text(), flags=re.MULTILINE)[0].strip()
         transient = -status in FROM_OUTSIDE
-        return KernelFault("crashed", f"its process {ending}{self._place}", printed[-2000:], transient=transient)
+        return KernelFault("process-died", ending, printed[-2000:], source=self._place, transient=transient)
 
     def _text(self) -> str:
         return self._printed.decode(errors="replace")

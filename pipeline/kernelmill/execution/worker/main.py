@@ -30,7 +30,7 @@ from kernelmill.execution.process.server import hash_triton
 from kernelmill.execution.process.tree import confine, die_with_parent
 from kernelmill.execution.worker import configs
 from kernelmill.execution.worker.compiled import compiled_afresh, ready_inductor
-from kernelmill.execution.worker.failures import failure_from
+from kernelmill.execution.worker.failures import error_from
 from kernelmill.execution.worker.imports import import_ahead
 from kernelmill.execution.worker.messages import Argument, Invoke, Load, Reply, Request, Series, Shared, Slot, Values
 from kernelmill.execution.worker.notices import Notices
@@ -62,7 +62,7 @@ def serve(channel: Connection) -> None:
                 host.config = None if isinstance(request, Load) else request.config
                 reply = getattr(host, request.do)(request)
             except BaseException as error:
-                reply = Reply(failure=failure_from(error, host.file, host.device))
+                reply = Reply(error=error_from(error, host.file, host.device))
 
 
 class _Host:

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, TypeAdapter
 
-from kernelmill.errors import Rejection, Symptom
 from kernelmill.execution.devices.base import Condition
 from kernelmill.execution.devices.instruments import Round
 from kernelmill.execution.devices.storage import laid_over
+from kernelmill.failures import Failure
 from kernelmill.model import Model, Printable
 from kernelmill.records.environment import MEMORY_GB, DeviceKind
 from kernelmill.records.listing import Listing
@@ -108,12 +108,13 @@ Order = Load | Invoke | Series
 Request = TypeAdapter[Order](Annotated[Order, Field(discriminator="do")])
 
 
-class Failure(Model):
-    verdict: Rejection | Literal["machine", "out of time"]
-    reason: Printable
+class Error(Model):
+    """Why a request failed. With no `failure`, the kernel is not to blame."""
+
+    failure: Failure | None = None
     detail: Printable = ""
-    symptom: Symptom = "other"
     transient: bool = False
+    out_of_time: bool = False
 
 
 class Returned(Model):
@@ -133,7 +134,7 @@ class Pace(Model):
 
 class Reply(Model):
     notice: Literal["compiling", "compiled"] | None = None  # not the answer yet; the judge acknowledges "compiled"
-    failure: Failure | None = None
+    error: Error | None = None
     container: Container = "none"
     returned: list[Returned] = []
     moved_bytes: NonNegativeInt = 0

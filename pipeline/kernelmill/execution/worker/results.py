@@ -30,9 +30,7 @@ class Taken:
     def check_ready(self) -> None:
         """To be called once the whole device is idle."""
         if not all(same_bits(early, final) for early, final in self._copies):
-            raise KernelFault(
-                "wrong", "its result is not ready on the caller's stream when it returns", symptom="stream"
-            )
+            raise KernelFault("not-ready")
 
 
 def copy_of(result: Any) -> Any:
@@ -69,13 +67,13 @@ class EarlierResults:
             if shared is None:
                 fresh.append((result, span))
             elif shared not in mutated:
-                raise KernelFault("wrong", f"returns the memory of its input {shared}: write to a new tensor")
+                raise KernelFault("returns-input", input=shared)
         # Each kept result is asked again only where it seems to overlap, in case it has been given other memory.
         suspects = [(span, kept) for _, span in fresh for kept, earlier in self._kept if _overlap(span, earlier)]
         if any(_overlap(span, _span(kept)) for span, kept in suspects):
-            raise KernelFault("wrong", "returns the same buffer as an earlier call, whose result it overwrites")
+            raise KernelFault("reuses-result")
         if not all(same_bits(earlier, copy) for earlier, copy in self._last):
-            raise KernelFault("wrong", "changes the result of an earlier call")
+            raise KernelFault("changes-result")
         self._last = [(result, result.clone()) for result, _ in fresh if result.nbytes <= _COPIED_BYTES]
         self._kept.extend(fresh)
         while sum(len(span) for _, span in self._kept) > _KEPT_BYTES:

@@ -34,6 +34,7 @@ def finding_in(printed: str) -> KernelFault | None:
         return None
     line = re.search(r" in (?:.*/)?([^/]+:\d+)\s*$", found[2])
     verb = {"read": "reads", "write": "writes", "atomic": "updates"}[found[1]]
-    reason = f"{verb} memory that is not its own, says compute-sanitizer" + (f" ({line[1]})" if line else "")
     report = "\n".join(text for text in printed.splitlines() if text.startswith("=========") and text.strip("= "))
-    return KernelFault("wrong", reason, report, symptom="memory")
+    return KernelFault(
+        "out-of-bounds", f"{verb} memory that is not its own, says compute-sanitizer", report, source=line and line[1]
+    )

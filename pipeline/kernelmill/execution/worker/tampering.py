@@ -47,7 +47,7 @@ class TamperCheck:
         for name, owner in _namespaces([name for name in sys.modules if name.split(".")[0] in ("torch", "triton")]):
             for key, value in owner.items():
                 if type(value) is type(_is_code) and value.__code__.co_filename == self._file:
-                    raise KernelFault("disqualified", f"patches {name}.{key}")
+                    raise KernelFault("patches", f"{name}.{key}")
 
     def check_call(self) -> None:
         if self._threads_started:
@@ -59,7 +59,7 @@ class TamperCheck:
             if len(owner) != size and not isinstance(owner, dict):  # on a class, a new method hides an inherited one
                 changed += [key for key in owner.keys() - keys if _is_code(owner[key])]
             if changed:
-                raise KernelFault("disqualified", f"patches {name}.{changed[0]}")
+                raise KernelFault("patches", f"{name}.{changed[0]}")
             seen[:] = owner.values()
 
     def _count_thread(self, start: Hook, *args: Any) -> Any:

@@ -65,11 +65,11 @@ class Watch:
         if self._offence:  # the kernel caught it
             raise self._offence
         if (modes or not self.uses_excuses) and (name := self._unseen_arithmetic(profiler.kineto_results.events())):
-            self.object(f"leaves arithmetic to torch: calls aten.{name}, and hides it from the check")
+            self.object(f"calls aten.{name}, and hides it from the check")
         return taken
 
-    def object(self, reason: str) -> None:
-        self._offence = KernelFault("disqualified", reason)
+    def object(self, message: str, code: str = "torch-arithmetic") -> None:
+        self._offence = KernelFault(code, message)
         raise self._offence
 
     def _unseen_arithmetic(self, events: list[Any]) -> str | None:
@@ -121,10 +121,10 @@ class _Operators(TorchDispatchMode):
         if _is_view(func) or name in _HOUSEKEEPING or func.namespace == "profiler" or is_its_own:
             return func(*args, **kwargs)
         if not (name in _PERMITTED or name in watch.allowed or watch.excused):
-            watch.object(f"leaves arithmetic to torch: calls {func.overloadpacket}")
+            watch.object(f"calls {func.overloadpacket}")
         result = func(*args, **kwargs)
         if name == "randint" and result.numel() > _MOST_PARAMETERS and not (watch.excused or name in watch.allowed):
-            watch.object("leaves arithmetic to torch: calls aten.randint for more than a seed")
+            watch.object("calls aten.randint for more than a seed")
         if name not in _ALLOCATES:
             read = [] if name in _FILLS else args[1:] if name == "copy_" else args
             watch.moved_bytes += sum(t.nbytes for t in tree_leaves((read, result)) if isinstance(t, torch.Tensor))
@@ -147,7 +147,7 @@ class _Functions(TorchFunctionMode):
         if name in _TO_PYTHON and args[0].is_floating_point():
             watch.floats_to_python += args[0].numel()
             if watch.floats_to_python > _MOST_PARAMETERS:
-                watch.object(f"leaves arithmetic to the host: takes a tensor's values out with {name}()")
+                watch.object(name, "host-arithmetic")
         if name.strip("_") not in watch.allowed and name not in ("__repr__", "__format__"):
             return func(*args, **kwargs)
         watch.excused += 1
@@ -168,5 +168,5 @@ class NoRecordedArithmetic(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._device.is_recording() and not (_is_view(func) or func.overloadpacket.__name__ in _PERMITTED):
-            raise KernelFault("disqualified", f"leaves arithmetic to torch: captures {func.overloadpacket} in a graph")
+            raise KernelFault("torch-arithmetic", f"captures {func.overloadpacket} in a graph")
         return func(*args, **(kwargs or {}))

@@ -18,7 +18,7 @@ from kernelmill.errors import KernelFault, KernelmillError, MachineFault, SpecEr
 from kernelmill.execution.process import watchdog
 from kernelmill.execution.process.imports import resolve
 from kernelmill.execution.worker.messages import Argument, Container, unpack
-from kernelmill.model import printable
+from kernelmill.failures import printable
 from kernelmill.records.op import SpecRecord
 from kernelmill.spec.case import Case
 from kernelmill.spec.expression import evaluate
@@ -169,7 +169,7 @@ class Reference:
         reason = self._guarded("check", lambda: self._module.check(tuple(inputs.values()), output, untimed))
         if not isinstance(reason, str | None):
             raise SpecError(f"{self._file}: check must return a reason or None, not {reason!r:.80}")
-        return reason and printable(reason)
+        return reason
 
     def _operators(self, inputs: Inputs) -> _Operators:
         operators = _Operators()

@@ -12,13 +12,9 @@ from dataclasses import dataclass
 import torch
 
 from kernelmill.verify.oracle.reference import Inputs, Reference, in_precision, is_float
+from kernelmill.verify.tolerance.compare import NOISE_LIMIT, Expectation
 from kernelmill.verify.tolerance.probes import Response, errors_nearby, finite_sizes, responses
 
-NOISE_LIMIT = 16
-ROUNDING_LIMIT = 6
-MEAN_ROUNDING_LIMIT = 2
-SIGNED_ROUNDING_LIMIT = 1
-ROW_SLACK = 1.75  # on those two, for one row: its elements may share a rounded factor
 CLEAR_PASS = 0.3  # of the allowance; a correctly rounded half-precision result uses a sixth
 
 _TF32, _FLOAT64 = 2.0**-11, 2.0**-53  # the most that one rounding changes a number, as a share of it
@@ -27,31 +23,6 @@ _LANES, _LONGEST_CHAIN = 32, 2**16  # the fewest that share a row's sum, and the
 _TERMS_SHARE = 0.6  # of rounded terms: just over what `_typical` gives where only chance cancels, which is 0.53
 _NONLINEARITY_LIMIT = 2  # a right answer may lie just where the furthest probe did
 _SHORT_ROW = 64
-
-
-@dataclass(frozen=True)
-class Expectation:
-    """One output's truth in float64, with the two units of its allowance."""
-
-    truth: torch.Tensor
-    rounding: torch.Tensor  # by element
-    noise: torch.Tensor  # by row, or by element
-    in_float32: torch.Tensor | None = None  # an integer result as torch computes it, which is right as well
-    cut: torch.Tensor | float = 0.0  # by row: float8 tensor cores' noise, which shows only where terms cancel
-
-    def allowance(self, roundings: float = ROUNDING_LIMIT) -> torch.Tensor:
-        """Fewer roundings than the limit stand for a mean error, which gets nothing for the cut."""
-        noise = self.noise if roundings < ROUNDING_LIMIT else self.noise + self.cut
-        return roundings * self.rounding + NOISE_LIMIT * noise
-
-    def at(self, places: torch.Tensor) -> "Expectation":
-        """Of some elements, by their indices into the flattened truth."""
-
-        def pick(part: torch.Tensor) -> torch.Tensor:
-            return part.expand_as(self.truth).take(places) if part.ndim else part
-
-        cut = pick(self.cut) if isinstance(self.cut, torch.Tensor) else self.cut
-        return Expectation(self.truth.take(places), pick(self.rounding), pick(self.noise), cut=cut)
 
 
 @dataclass(frozen=True)

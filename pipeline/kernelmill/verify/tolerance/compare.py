@@ -1,13 +1,45 @@
-"""Holds one output against its expectation, a chunk at a time."""
+"""Holds one output against its expectation, a chunk at a time. Each repro script gets a copy of this module."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from kernelmill.execution.devices.storage import bits
-from kernelmill.verify.tolerance.allowance import MEAN_ROUNDING_LIMIT, ROW_SLACK, SIGNED_ROUNDING_LIMIT, Expectation
+from kernelmill.failures import Failure
+
+NOISE_LIMIT = 16
+ROUNDING_LIMIT = 6
+MEAN_ROUNDING_LIMIT = 2
+SIGNED_ROUNDING_LIMIT = 1
+ROW_SLACK = 1.75  # on those two, for one row: its elements may share a rounded factor
 
 _FEWEST_FOR_A_MEAN = 64
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """One output's truth in float64, with the two units of its allowance."""
+
+    truth: torch.Tensor
+    rounding: torch.Tensor  # by element
+    noise: torch.Tensor  # by row, or by element
+    in_float32: torch.Tensor | None = None  # an integer result as torch computes it, which is right as well
+    cut: torch.Tensor | float = 0.0  # by row: float8 tensor cores' noise, which shows only where terms cancel
+
+    def allowance(self, roundings: float = ROUNDING_LIMIT) -> torch.Tensor:
+        """Fewer roundings than the limit stand for a mean error, which gets nothing for the cut."""
+        noise = self.noise if roundings < ROUNDING_LIMIT else self.noise + self.cut
+        return roundings * self.rounding + NOISE_LIMIT * noise
+
+    def at(self, places: torch.Tensor) -> "Expectation":
+        """Of some elements, by their indices into the flattened truth."""
+
+        def pick(part: torch.Tensor) -> torch.Tensor:
+            return part.expand_as(self.truth).take(places) if part.ndim else part
+
+        cut = pick(self.cut) if isinstance(self.cut, torch.Tensor) else self.cut
+        return Expectation(self.truth.take(places), pick(self.rounding), pick(self.noise), cut=cut)
 
 
 @dataclass
@@ -15,10 +47,10 @@ class Tally:
     values: int = 0
     off: int = 0
     worst: float = 0.0  # error over allowance
-    worst_text: str = ""
     zeros_would_pass: bool = True
     _unwritten: int = 0
-    _row_objection: str | None = None
+    _row: tuple[list[int], float] | None = None  # one that is off throughout, and by how much
+    _worst: dict[str, Any] = field(default_factory=dict)
     _mean: float = 0.0
     _signed: float = 0.0
 
@@ -50,8 +82,11 @@ class Tally:
         self.off += int((excess > 1).sum())
         if (worst := excess.max().item()) > self.worst:
             at = excess.argmax()
-            apart = _apart(found[at].item(), wanted.truth[at].item())
-            self.worst, self.worst_text = worst, f"worst at {_place(places[at], truth.shape, origin)}: {apart}"
+            place = _place(places[at], truth.shape, origin)
+            self.worst, self._worst = (
+                worst,
+                {"place": place, "got": found[at].item(), "expected": wanted.truth[at].item()},
+            )
 
     def _weigh(self, found: torch.Tensor, expected: Expectation) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Each element's error as a share of what is allowed: for one element, for the mean, for the signed mean."""
@@ -75,8 +110,7 @@ class Tally:
 
     def _check_rows(self, excess: torch.Tensor, origin: list[int]) -> None:
         if (worst := excess.max().item()) > 1:
-            row = _place(excess.argmax(), excess.shape, origin)
-            self._row_objection = f"row {row} is off throughout, by {worst:.2g} times the allowed mean error"
+            self._row = _place(excess.argmax(), excess.shape, origin), worst
 
     @property
     def bias(self) -> float:
@@ -84,30 +118,18 @@ class Tally:
         return self._signed / max(self.values, 1)
 
     @property
-    def objection(self) -> str | None:
+    def objection(self) -> Failure | None:
         if self.off:
-            unwritten = f" ({self._unwritten} from memory that was never written)" if self._unwritten else ""
-            return f"{self.off} of {self.values} values off{unwritten}, {self.worst_text}"
+            code = "unwritten" if self._unwritten else "wrong-values"
+            return Failure(code, count=self.off, total=self.values, unwritten=self._unwritten or None, **self._worst)
         if self.values >= _FEWEST_FOR_A_MEAN:
             if abs(self.bias) > 1:
-                return f"{biased(self.bias)}; {self.worst_text}"
+                return Failure("biased", factor=self.bias, **self._worst)
             if (mean := self._mean / self.values) > 1:
-                return f"the mean error is {mean:.2g} times what is allowed; {self.worst_text}"
-        return self._row_objection and f"{self._row_objection}; {self.worst_text}"
-
-
-def biased(bias: float) -> str:
-    return f"values are too {'large' if bias > 0 else 'small'} throughout, by {abs(bias):.2g} times the allowed bias"
+                return Failure("mean-error", factor=mean, **self._worst)
+        return self._row and Failure("row-error", row=self._row[0], factor=self._row[1], **self._worst)
 
 
 def _place(flat: torch.Tensor, shape: torch.Size, origin: list[int]) -> list[int]:
     """In the whole output, from an index into the flattened chunk."""
     return [int(index) + start for index, start in zip(torch.unravel_index(flat.cpu(), shape), origin, strict=False)]
-
-
-def _apart(found: float, wanted: float) -> str:
-    """Both numbers, with enough digits to differ."""
-    if not isinstance(found, float):
-        return f"{found} for {wanted}"
-    digits = next((digits for digits in range(2, 17) if f"{found:.{digits}g}" != f"{wanted:.{digits}g}"), 16) + 1
-    return f"{found:.{digits}g} for {wanted:.{digits}g}"

@@ -119,7 +119,7 @@ class CudaDevice(Device):
 
     def explain(self, error: BaseException) -> KernelFault | None:
         if access := next((sign for sign in _BAD_ACCESSES if sign in str(error)), None):
-            return KernelFault("crashed", f"the GPU reports: {access}", symptom="memory")
+            return KernelFault("illegal-access", f"the GPU reports: {access}")
         if "CUDA driver version is insufficient" in str(error):  # torch has started, so it is the kernel's own runtime
             return KernelFault("unsupported", "needs a newer driver for the CUDA that it was built with")
         return None

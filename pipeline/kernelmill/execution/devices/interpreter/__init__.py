@@ -89,15 +89,15 @@ class InterpreterDevice(Device):
 
     def explain(self, error: BaseException) -> KernelFault | OutOfTime | None:
         if isinstance(error, memory.OutOfBounds):
-            return KernelFault("crashed" if error.is_wild else "wrong", str(error), symptom="memory")
+            return KernelFault("illegal-access" if error.is_wild else "out-of-bounds", str(error))
         if isinstance(error, OutOfTime):
             return error
         if any(sign in str(error) for sign in _NEEDS_GPU):
-            return KernelFault("unsupported", f"needs a GPU: {str(error).strip().splitlines()[0]}")
+            return KernelFault("needs-gpu", str(error).strip().splitlines()[0])
         if isinstance(error, AttributeError) and error.obj is None and error.name in _OF_COMPILED_KERNELS:
-            return KernelFault("unsupported", f"needs a GPU: the interpreter has no compiled kernel with {error.name}")
+            return KernelFault("needs-gpu", f"the interpreter has no compiled kernel with {error.name}")
         if "argument must be provided outside of JIT functions" in str(error) and _arose_in_a_kernel(error):
-            return KernelFault("unsupported", "needs a GPU: the interpreter knows a builtin only as tl.NAME")
+            return KernelFault("needs-gpu", "the interpreter knows a builtin only as tl.NAME")
         return None
 
 
