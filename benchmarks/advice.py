@@ -17,7 +17,7 @@ from workspaces import platform_of, run, summary_of
 
 from kernelmill.records.summary import OpSummary
 from kernelmill.report import wording
-from kernelmill.workspace.layout import SPECS
+from kernelmill.spec.loader import SPECS
 
 SPEC = """
 op: {op}

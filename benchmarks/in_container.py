@@ -13,8 +13,8 @@ from pathlib import Path
 from tabulate import tabulate
 from workspaces import platform_of, run, summary_of, with_ops
 
+from kernelmill.bench.phrases import sizes
 from kernelmill.records.summary import Summary
-from kernelmill.report.wording import sizes
 
 LIMIT = 0.02
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from workspaces import run
 
 from kernelmill.bundle import EXAMPLE_OP
-from kernelmill.records.version import RECORD_OF
-from kernelmill.workspace.layout import RESULTS, SNAPSHOT, Layout
+from kernelmill.records.version import RECORD_OF, SNAPSHOT
+from kernelmill.workspace.layout import RESULTS, Layout
 from kernelmill.workspace.plan import plan_workspace
 
 FLAGS = sys.argv[1:]

@@ -23,13 +23,13 @@ import yaml
 from mutation import mutants_of
 from tabulate import tabulate
 
-from kernelmill.engine.environment import probe_environment
-from kernelmill.engine.job import Job
-from kernelmill.engine.verdicts import retrying_alone
+from kernelmill.engine.tasks.environment import probe_environment
 from kernelmill.errors import KernelFault
 from kernelmill.execution.host import find_gpu
 from kernelmill.records.environment import EnvironmentRecord
-from kernelmill.verify.harness import Harness, Kernel
+from kernelmill.spec.kernel import Kernel
+from kernelmill.verify.harness import Harness
+from kernelmill.verify.retry import retrying_alone
 from kernelmill.verify.validation import Validation
 from kernelmill.workspace.plan import OpPlan, Plan, plan_workspace
 from kernelmill.workspace.settings import Options, settle
@@ -56,8 +56,7 @@ def library() -> Plan:
 
 
 def probe() -> EnvironmentRecord:
-    settings = settle(Options(), find_gpu())
-    return probe_environment(Job(stage="environment", settings=settings, output=Path()))[0]
+    return probe_environment(settle(Options(), find_gpu()))
 
 
 def examine(environment: EnvironmentRecord, task: Task) -> tuple[str, float]:

@@ -26,10 +26,10 @@ import triton.testing
 from tabulate import tabulate
 from workspaces import platform_of, run, summary_of, with_ops
 
+from kernelmill.bench.phrases import sizes
 from kernelmill.execution.devices import open_device
 from kernelmill.records.summary import WorkloadSummary
 from kernelmill.records.version import BenchmarkRecord
-from kernelmill.report.wording import sizes
 from kernelmill.verify.oracle.reference import Reference
 from kernelmill.workspace.plan import plan_workspace
 

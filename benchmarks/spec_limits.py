@@ -17,7 +17,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from kernelmill.engine.write import inspect_source
+from kernelmill.engine.source import inspect_source
 from kernelmill.errors import KernelFault
 from kernelmill.spec import limits
 from kernelmill.spec.loader import load_spec

@@ -17,7 +17,8 @@ from tabulate import tabulate
 
 from kernelmill.bench.contenders import time_together, version_contender
 from kernelmill.bench.ranking import cost_of
-from kernelmill.verify.harness import Harness, Kernel
+from kernelmill.spec.kernel import Kernel
+from kernelmill.verify.harness import Harness
 
 LEAST_SHARE = 19 / 20
 

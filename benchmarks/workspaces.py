@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kernelmill.bundle import module_command
 from kernelmill.records.summary import Summary
-from kernelmill.workspace.layout import SPECS
+from kernelmill.spec.loader import SPECS
 
 _PROGRAM = module_command(sys.executable, "kernelmill.__main__")
 COMMAND = [*_PROGRAM, "run"]

@@ -18,6 +18,10 @@ class SpecError(KernelmillError):
     """A spec or its reference is at fault. It stops that op alone."""
 
 
+class ReferenceTimeout(SpecError):
+    """The spec's own code did not return in time."""
+
+
 class MachineFault(KernelmillError):
     """The machine is at fault. The job fails and is tried again; this never becomes a verdict."""
 

@@ -5,7 +5,6 @@ import pytest
 from kernelmill.authoring.workbench import Workbench
 from kernelmill.errors import KernelmillError
 from kernelmill.report.render import render_reports
-from kernelmill.workflow.focus import Focus
 from support import ADD, ADD_SPEC, INTERPRETER
 
 
@@ -21,9 +20,9 @@ def test_a_failed_run_is_not_blamed_on_what_an_earlier_one_reported(workspace, p
     bench = Workbench([f"device={INTERPRETER}", "container=off"])
     render_reports(bench.plan(), draw=False)
     workspace.add("add", ADD_SPEC)
-    profile.write_text("no-such-flag: true\n")
-    with pytest.raises(KernelmillError, match="no-such-flag"):
-        bench.run(Focus(op="add"))
+    workspace.file("add", "reference.py").write_text("raise ValueError('the new cause')")
+    with pytest.raises(KernelmillError, match="the new cause"):
+        bench.judge("add")
 
 
 @pytest.mark.parametrize("ops", ["add,1.10", "[add, '1.10']"])

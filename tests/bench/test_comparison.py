@@ -8,8 +8,9 @@ from kernelmill.bench.contenders import baseline_contender, time_together, versi
 from kernelmill.bench.sampling import FEWEST_SAMPLES, MOST_SAMPLES, is_tight
 from kernelmill.records.environment import Ceilings, EnvironmentRecord
 from kernelmill.records.op import SpecRecord
+from kernelmill.spec.kernel import Kernel
 from kernelmill.spec.loader import load_spec
-from kernelmill.verify.harness import Harness, Kernel
+from kernelmill.verify.harness import Harness
 from stand_in import stand_in_gpu
 from support import ADD, ADD_SPEC, StandIns, edited, gated, until
 

@@ -1,28 +1,23 @@
 """What a stage records when a call is cut short."""
 
-from types import SimpleNamespace
-
-from kernelmill.engine import benchmark, verdicts
+from kernelmill.engine.tasks import benchmark, verdicts
 from kernelmill.errors import KernelFault
-from kernelmill.records.version import RunRecord, ValidateRecord
+from kernelmill.records.version import ValidateRecord
 from kernelmill.spec.case import Case
-from kernelmill.verify.harness import Kernel
+from kernelmill.spec.kernel import Kernel
 from library.harnesses import harness_of
 from verify.kernels import KERNELS
 
 
-def test_a_second_try_keeps_nothing_of_the_first(monkeypatch):
-    monkeypatch.setattr(verdicts, "harness_for", lambda _: harness_of("vector_add"))
-    faults = [KernelFault("timeout", "the host was busy", transient=True)]
+def test_a_second_try_keeps_nothing_of_the_first():
+    faults = [KernelFault("timeout", "a call", expected=1, transient=True)]
 
-    def work(_, facts):
+    def work(facts):
         if faults:
             facts["failing_case"] = Case(axes={"N": 1}, dtype="float32")
             raise faults.pop()
 
-    record = verdicts.decide(
-        SimpleNamespace(), RunRecord(op="add", version="v1", outcome="passed"), ValidateRecord, work
-    )
+    record = verdicts.decide(harness_of("vector_add"), Kernel("v1.py", b""), ValidateRecord, work)
     assert (record.outcome, record.failing_case) == ("passed", None)
 
 

@@ -6,11 +6,13 @@ import sys
 import textwrap
 
 from kernelmill.execution.devices.interpreter import InterpreterDevice
+from kernelmill.export.selection import select_from
 from kernelmill.records.environment import EnvironmentRecord, Platform
 from kernelmill.records.measurement import Timing
 from kernelmill.records.op import BaselinesRecord, Returns, SelectRecord
 from kernelmill.records.tuning import Tuning
 from kernelmill.records.version import BenchmarkRecord, Coverage, RunRecord, TuneRecord, ValidateRecord, WriteRecord
+from kernelmill.report.gather import gather
 from kernelmill.verify.behaviour import behaviour_of
 from kernelmill.verify.harness import Harness
 
@@ -32,10 +34,7 @@ def make_up(plan, name, times=(), configs=(), returns=1, throttled=None, scratch
 
     EnvironmentRecord(timeout_s=1, platform=PLATFORM).write(plan.environment)
     form = Returns(tensors=returns, is_sequence=returns > 1)
-    behaviour = behaviour_of(
-        Harness(EnvironmentRecord(timeout_s=60, platform=InterpreterDevice().platform()), op.snapshot)
-    )
-    op.snapshot.model_copy(update={"returns": form, "behaviour": behaviour}).write(op.records["spec"])
+    op.snapshot.model_copy(update={"returns": form}).write(op.records["spec"])
     BaselinesRecord(op=name, timings={"eager": timings("eager", 1000)}).write(op.records["baselines"])
     for at, version in enumerate(op.versions):
         passed = {"op": name, "version": version.name, "outcome": "passed"}
@@ -52,6 +51,15 @@ def make_up(plan, name, times=(), configs=(), returns=1, throttled=None, scratch
         version.records["write"].with_name("kernel.py").write_bytes(version.source.read_bytes())
     ranking = [version.name for version in op.versions]
     SelectRecord(op=name, state="end", basis="time", best=ranking[0], ranking=ranking).write(op.records["select"])
+
+
+def selected(plan):
+    """What an export would hold of each op."""
+    environment = EnvironmentRecord(timeout_s=60, platform=InterpreterDevice().platform())
+    return {
+        name: select_from(gather(op), lambda tried: behaviour_of(Harness(environment, tried)))
+        for name, op in plan.ops.items()
+    }
 
 
 def run_without_kernelmill(folder, script, *arguments, **variables):

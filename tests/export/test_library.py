@@ -6,11 +6,9 @@ import shutil
 import pytest
 import torch
 
-from export.made_up import PLATFORM, make_up, run_without_kernelmill
+from export.made_up import PLATFORM, make_up, run_without_kernelmill, selected
 from kernelmill.export.destination import write_package
 from kernelmill.export.package import Package
-from kernelmill.export.selection import select_from
-from kernelmill.report.gather import gather
 from kernelmill.verify.cases.layouts import DENSE, place
 from kernelmill.verify.cases.schedule import small_case
 from kernelmill.workspace.plan import plan_workspace
@@ -65,7 +63,7 @@ def folder(tmp_path_factory):
             wanted = harness.reference.returned(inputs)
             calls[op] = inputs, tuple(wanted) if wanted[1:] else wanted[0]
             make_up(plan, op, returns=len(wanted))
-        ops = {name: select_from(gather(op)) for name, op in plan.ops.items()}
+        ops = selected(plan)
         write_package(root, Package("winners", ops, PLATFORM).files())
     torch.save(calls, root / "calls.pt")
     return root

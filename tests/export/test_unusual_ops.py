@@ -6,13 +6,11 @@ import shutil
 
 import pytest
 
-from export.made_up import PLATFORM, make_up, run_without_kernelmill
+from export.made_up import PLATFORM, make_up, run_without_kernelmill, selected
 from kernelmill.authoring.workbench import Workbench
 from kernelmill.cli import main
 from kernelmill.export.destination import write_package
 from kernelmill.export.package import Package
-from kernelmill.export.selection import select_from
-from kernelmill.report.gather import gather
 from kernelmill.workspace.plan import plan_workspace
 from library.harnesses import SPECS
 from support import ADD, ADD_SPEC, INTERPRETER, KEEPS_SCRATCH, WRONG, Workspace, edited
@@ -66,7 +64,7 @@ def folder(tmp_path_factory):
         plan = plan_workspace("card", "key")
         for op in plan.ops:
             make_up(plan, op, returns=1 + (op == "append"), scratch=["float32[1]"] * (op == "add"))
-        ops = {name: select_from(gather(op)) for name, op in plan.ops.items()}
+        ops = selected(plan)
         write_package(workspace.root, Package("winners", ops, PLATFORM).files())
     return workspace.root
 
@@ -154,7 +152,7 @@ def test_a_function_whose_op_has_lost_its_winner_or_its_spec_stays_and_runs_torc
     plan = Workbench(CONFIG).plan()
     for op in plan.ops:
         make_up(plan, op)
-    ops = {name: select_from(gather(op)) for name, op in plan.ops.items()}
+    ops = selected(plan)
     write_package(workspace.root / "winners", Package("winners", ops, PLATFORM).files())
     workspace.add("add", ADD_SPEC, {"v1": WRONG})
     shutil.rmtree(workspace.root / "specs/gone")

@@ -9,7 +9,7 @@ import torch
 
 from kernelmill.errors import KernelFault
 from kernelmill.spec.case import Case
-from kernelmill.verify.harness import Kernel
+from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.validator import DrawnCase, Validator
 from library.harnesses import SPECS, harness_of
 from support import edited

@@ -6,7 +6,7 @@ import torch
 
 from kernelmill.execution.cuda_cpp import find_nvcc, is_cuda_cpp, needs_of
 from kernelmill.execution.devices.cuda import CudaDevice
-from kernelmill.verify.harness import Kernel
+from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.validation import Validation
 from library.harnesses import SPECS, harness_of
 

@@ -11,9 +11,9 @@ from torch.backends import cudnn
 from kernelmill.errors import KernelFault
 from kernelmill.execution.devices.base import Budget
 from kernelmill.spec.case import Case
+from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.cases.schedule import schedule
 from kernelmill.verify.cases.sizes import cost, pixel_axes, resized
-from kernelmill.verify.harness import Kernel
 from kernelmill.verify.validator import DrawnCase, Validator
 from library.harnesses import SPECS, harness_of
 

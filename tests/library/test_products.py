@@ -9,7 +9,8 @@ import torch
 
 from kernelmill.errors import KernelFault
 from kernelmill.execution.devices.interpreter.numerics import fp8_dot
-from kernelmill.verify.harness import Harness, Kernel
+from kernelmill.spec.kernel import Kernel
+from kernelmill.verify.harness import Harness
 from kernelmill.verify.validator import DrawnCase, Validator
 from library.harnesses import SPECS, harness_of
 

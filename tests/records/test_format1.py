@@ -1,6 +1,6 @@
 """format1/ is a workspace as release 0.1 left it after two nights, on the interpreter and on the tests' stand-in GPU.
 
-Later releases must pass this file unchanged, and the workspace is never made again. Its logs are left out.
+Later releases must keep these assertions, and the workspace is never made again. Its logs are left out.
 """
 
 import json

@@ -9,7 +9,7 @@ class Finder:
 
     @staticmethod
     def find_spec(name, path, target=None):
-        if name != "kernelmill.engine.dispatch":
+        if name != "kernelmill.engine.judge":
             return None
         import stand_in_gpu
 

@@ -1,9 +1,9 @@
 import pytest
 
 from kernelmill.execution.devices.cuda import CudaDevice
+from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.cases.schedule import schedule, small_case
 from kernelmill.verify.compile_ahead import compiling_ahead
-from kernelmill.verify.harness import Kernel
 from library.harnesses import harness_of
 from support import ADD, gated, until
 

@@ -7,7 +7,7 @@ import pytest
 
 from kernelmill.errors import KernelFault
 from kernelmill.spec.case import Case
-from kernelmill.verify.harness import Kernel
+from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.hints import hints_for
 from kernelmill.verify.shrink import Finding, shrink
 from kernelmill.verify.validator import DrawnCase

@@ -5,10 +5,9 @@ from collections import Counter
 import pytest
 
 from kernelmill.bench.comparison import Comparison
-from kernelmill.engine.compare import compare_with_history
-from kernelmill.engine.job import Job, perform
-from kernelmill.engine.select import select_best
-from kernelmill.engine.write import write_version
+from kernelmill.engine import Engine, judge
+from kernelmill.engine.settings import Settings
+from kernelmill.engine.values import Request
 from kernelmill.errors import KernelFault, MachineFault
 from kernelmill.execution.devices.interpreter import InterpreterDevice
 from kernelmill.records.environment import Ceilings, EnvironmentRecord, Platform
@@ -17,8 +16,9 @@ from kernelmill.records.op import BaselinesRecord
 from kernelmill.records.version import BenchmarkRecord, Coverage, RunRecord, ValidateRecord
 from kernelmill.report.night import close_night
 from kernelmill.report.render import render_reports
+from kernelmill.workflow.job import Job
+from kernelmill.workflow.perform import perform
 from kernelmill.workspace.plan import plan_workspace
-from kernelmill.workspace.settings import Settings
 from support import ADD_SPEC, INTERPRETER, THREE_ADDS
 
 USUAL = {"v1": 100, "v2": 200, "v3": 300, "eager": 400}
@@ -27,16 +27,21 @@ THROTTLED = {"doubts": ["throttled"]}
 COVERED = {"dtypes": [], "sizes": {}, "ranges": [], "layouts": [], "not_covered": [], "workloads": [0]}
 
 
+class InThisProcess(Engine):
+    def _ask(self, task, op, *arguments):
+        return judge.perform(Request(task, self.settings, op, arguments))
+
+
 class Cluster:
     """`costs` are the microseconds on GPU A. Each cost in `once` serves one timing first; None is a crash."""
 
     def __init__(self, patch):
         self.card, self.costs, self.once, self.timed = "A", dict(USUAL), {}, Counter()
-        self.contests, self.traits = [], {}  # `traits` go into every timing
+        self.comparisons, self.traits = [], {}  # `traits` go into every timing
         patch.setattr("kernelmill.verify.harness.open_device", lambda _: InterpreterDevice())
         patch.setattr(InterpreterDevice, "has_clock", True)
         patch.setattr(InterpreterDevice, "identity", property(lambda _: self.card))
-        patch.setattr(Comparison, "run", lambda contest: self._contest(contest._contenders))
+        patch.setattr(Comparison, "run", lambda comparison: self._comparison(comparison._contenders))
         self.plan = plan_workspace(INTERPRETER, "e")
         self.op, self._nights = self.plan.ops["add"], 0
         platform = Platform(kind="cuda", name=InterpreterDevice.model, python="3.12", torch="2.11", triton="3.6")
@@ -47,7 +52,7 @@ class Cluster:
     def benchmark(self, **cards):
         """The records of the stages before `select`, each made on the GPU that is named for it, or on the present."""
         for version in self.op.versions:
-            self._perform(write_version, "write", version.records["write"])
+            self._perform("write", version.records["write"])
             passed = {"op": "add", "version": version.name, "outcome": "passed"}
             timings = {0: self._timing(version.name, cards.get(version.name, self.card))}
             judged = ValidateRecord(**passed, coverage=Coverage(cases=1, most_elements=1, tolerance_used=0, **COVERED))
@@ -57,7 +62,7 @@ class Cluster:
         BaselinesRecord(op="add", timings={"eager": eager}).write(self.op.records["baselines"])
 
     def select(self):
-        self._perform(select_best, "select", self.op.records["select"], *self._benchmarks)
+        self._perform("select", self.op.records["select"], self.op.records["baselines"], *self._benchmarks)
         return render_reports(self.plan, draw=False).ops["add"]
 
     def compare(self):
@@ -65,7 +70,7 @@ class Cluster:
         night, records = f"2030-01-{self._nights:02}T02-00-00Z", self.op.records
         after = records["select"], records["baselines"], *self._benchmarks
         self.timed.clear()
-        self._perform(compare_with_history, "compare", self.plan.comparison("add", night), *after, night=night)
+        self._perform("compare", self.plan.comparison("add", night), *after, night=night)
         return close_night(self.plan, night, ["add"], 5, succeeded=True)
 
     def night(self):
@@ -77,13 +82,13 @@ class Cluster:
     def _benchmarks(self):
         return [version.records["benchmark"] for version in self.op.versions]
 
-    def _perform(self, function, stage, output, *after, night=None):
+    def _perform(self, stage, output, *after, night=None):
         settings = Settings(device=INTERPRETER, kind="interpreter", timeout_s=120, key="e", night=night)
         job = Job(stage=stage, settings=settings, output=output, op="add", spec=self.op.records["spec"], after=after)
-        perform(job, function)
+        perform(job, InThisProcess(settings))
 
-    def _contest(self, contenders):
-        self.contests.append({contender.name for contender in contenders})
+    def _comparison(self, contenders):
+        self.comparisons.append({contender.name for contender in contenders})
         for contender in contenders:
             self.timed[contender.name] += 1
             try:
@@ -142,16 +147,19 @@ def test_the_summarys_first_table_says_if_its_speed_ups_are_in_doubt(cluster, tr
     assert ("100.0 (throttled)" in summary) == bool(traits)
 
 
-def test_the_leaders_and_the_baselines_meet_in_one_contest(cluster):
+def test_the_leaders_and_the_baselines_meet_in_one_comparison(cluster):
     cluster.benchmark()
     cluster.costs["eager"] = 440
-    assert (cluster.select().workloads[0].baselines_us, cluster.contests) == ({"eager": 440}, [{"v1", "v2", "eager"}])
+    assert (cluster.select().workloads[0].baselines_us, cluster.comparisons) == (
+        {"eager": 440},
+        [{"v1", "v2", "eager"}],
+    )
 
 
 def test_when_a_leader_fails_the_next_in_line_moves_up(cluster):
     cluster.benchmark()
     cluster.once["v1"] = [None]
-    assert (cluster.select().best, cluster.contests[-1]) == ("v2", {"v2", "v3", "eager"})
+    assert (cluster.select().best, cluster.comparisons[-1]) == ("v2", {"v2", "v3", "eager"})
 
 
 def test_a_leader_that_failed_once_stays_failed_until_it_is_judged_again(cluster):
@@ -162,7 +170,7 @@ def test_a_leader_that_failed_once_stays_failed_until_it_is_judged_again(cluster
     assert cluster.select().best == "v1"
 
 
-def test_a_version_that_stayed_out_does_not_win_because_the_contest_ran_slow(cluster):
+def test_a_version_that_stayed_out_does_not_win_because_the_comparison_ran_slow(cluster):
     cluster.costs |= {"v2": 101, "v3": 106}
     cluster.benchmark()
     cluster.costs |= {"v1": 108, "v2": 111}

@@ -1,7 +1,7 @@
 import pytest
 
 from kernelmill.authoring.versions import add_version
-from kernelmill.engine.write import inspect_source
+from kernelmill.engine.source import inspect_source
 from kernelmill.errors import KernelFault, UsageError
 from kernelmill.spec.limits import SOURCE_BYTES
 from support import ADD, ADD_SPEC

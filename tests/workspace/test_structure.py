@@ -2,7 +2,7 @@ import ast
 
 import pytest
 
-from kernelmill.workspace.structure import structure_of
+from kernelmill.engine.structure import structure_of
 from support import ADD, edited
 
 TUNED = edited(ADD, "@triton.jit", '@triton.autotune([triton.Config({"BLOCK": 64})], key=["n"])\n@triton.jit')

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kernelmill.authoring import knowledge
+from kernelmill.authoring.figures import Figures, figures_of
 from kernelmill.bench.diagnosis.findings import AT_THE_FLOOR
-from kernelmill.bench.phrases import micros
 from kernelmill.bench.ranking import rank
 from kernelmill.errors import KernelmillError
-from kernelmill.model import Model
 from kernelmill.records.op import Basis, State
 from kernelmill.records.summary import Finding, OpSummary, VersionSummary
 from kernelmill.records.version import TuneRecord, ValidateRecord
@@ -20,26 +19,6 @@ from kernelmill.report.summarise import summarise
 Pointer = Callable[[str], str]  # how a front end tells its user to read a topic
 
 _LONGEST_DETAIL = 1200
-
-
-class Figures(Model):
-    """Of one workload."""
-
-    workload: str
-    us: float | None = None
-    caveats: str = ""
-    floor_us: float | None = None
-    bound: str | None = None
-    speedups: dict[str, float] = {}
-    traffic: float | None = None  # without a GPU: bytes moved over the least possible
-
-    @property
-    def in_words(self) -> str:
-        if self.us is None:
-            return f"{self.workload}: " + (f"{self.traffic:.2f}x the least traffic" if self.traffic else "not measured")
-        floor = [f"{self.floor_us / self.us:.0%} of the {self.bound} floor"] if self.floor_us else []
-        peers = [f"{wording.factor(ratio)} {name}" for name, ratio in self.speedups.items()]
-        return f"{self.workload}: {', '.join([f'{micros(self.us)} us{self.caveats}', *floor, *peers])}"
 
 
 class Check(VersionSummary):
@@ -96,7 +75,7 @@ def check_of(results: OpResults, name: str) -> Check:
         ranking = results.selection.ranking
         first = [*ranking[:1], *results.selection.tied]
         tied = [other for other in first if other != name] if name in first else []
-    figures, topic = figures_of(op, name) if version.benchmark else [], version.summary.help
+    figures, topic = figures_of(results, name) if version.benchmark else [], version.summary.help
     advice, topic = (_fix(topic), topic) if topic else _advice(op.versions[name].findings, figures, weights)
     return Check(
         **dict(op.versions[name]) | {"help": topic},
@@ -128,24 +107,6 @@ def next_step(name: str, op: OpSummary) -> str:
     if op.state == "end":
         return f"nothing is owed: the best is {wording.best(op)}"
     return f"it {op.missing}: save a kernel in specs/{name}/ and `kernelmill check` it"
-
-
-def figures_of(op: OpSummary, name: str) -> list[Figures]:
-    figures = []
-    for workload in op.workloads:
-        time = workload.versions_times.get(name)
-        figures.append(
-            Figures(
-                workload=wording.workload(workload),
-                us=time and time.median_us,
-                caveats=wording.caveats(time) if time else "",
-                floor_us=workload.floor_us,
-                bound=workload.bound,
-                speedups={peer: round(us / time.median_us, 3) for peer, us in workload.baselines_us.items() if time},
-                traffic=workload.versions_traffic.get(name),
-            )
-        )
-    return figures
 
 
 def _fix(topic: str) -> str:

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 
 from tabulate import tabulate
 
-from kernelmill.authoring.checking import Figures, figures_of
+from kernelmill.authoring.figures import Figures, figures_of
+from kernelmill.bench import phrases
 from kernelmill.bench.phrases import micros
 from kernelmill.errors import UsageError
 from kernelmill.model import Model
@@ -60,7 +61,7 @@ class Diff(Model):
 
     def _facts(self) -> Iterator[list[str]]:
         kernels = [side.kernels[self.workload] for side in self.sides]
-        yield ["config", *(wording.sizes(side.configs[self.workload] or {}) or "default" for side in self.sides)]
+        yield ["config", *(phrases.sizes(side.configs[self.workload] or {}) or "default" for side in self.sides)]
         yield ["kernels", *("; ".join(kernel.name for kernel in own) or "-" for own in kernels)]
         for title in wording.FACTS:
             yield [title, *("; ".join(wording.facts(kernel)[title] for kernel in own) or "-" for own in kernels)]
@@ -98,7 +99,7 @@ def _side(results: OpResults, version: VersionResults) -> Side:
         version=name,
         summary=op.versions[name],
         source=version.source,
-        figures=figures_of(op, name),
+        figures=figures_of(results, name),
         kernels=[version.compiled.get(index, []) for index in range(len(op.workloads))],
         configs=[version.configs.get(index) for index in range(len(op.workloads))],
     )

@@ -5,7 +5,6 @@ import importlib.util
 import re
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -14,9 +13,7 @@ from kernelmill.authoring.workbench import Workbench
 from kernelmill.errors import KernelmillError
 from kernelmill.execution.host import Gpu, find_gpus, software
 from kernelmill.model import Model
-from kernelmill.records.environment import EnvironmentRecord
 from kernelmill.workspace.container.image import runtime
-from kernelmill.workspace.layout import SPECS
 
 _OLDEST = {"torch": (2, 11), "triton": (3, 6)}
 _NEEDS_A_GPU = "it needs a GPU"
@@ -64,19 +61,15 @@ def _package(name: str) -> Finding:
 
 
 def _probe(gpus: list[Gpu]) -> Iterator[Finding]:
-    """By the `environment` rule itself, on the host."""
-    with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, SPECS).mkdir()
-        bench = Workbench(["container=off"], Path(scratch))
-        try:
-            bench.run(None)
-            record = EnvironmentRecord.read(scratch / bench.layout.environment(bench.settings.key))
-        except KernelmillError as error:
-            remedy = "install a C compiler and Python's headers, which Triton needs"
-            if gpus and "CUDA" in str(error):
-                remedy = f"install a build of torch for a CUDA that driver {gpus[0].driver} supports, or a newer driver"
-            yield Finding(part="kernels", status="broken", found=str(error), remedy=remedy)
-            return
+    """As the `environment` rule does, on the host."""
+    try:
+        record = Workbench(["container=off"]).engine.probe().value
+    except KernelmillError as error:
+        remedy = "install a C compiler and Python's headers, which Triton needs"
+        if gpus and "CUDA" in str(error):
+            remedy = f"install a build of torch for a CUDA that driver {gpus[0].driver} supports, or a newer driver"
+        yield Finding(part="kernels", status="broken", found=str(error), remedy=remedy)
+        return
     yield Finding(part="kernels", status="ok", found=f"a trivial one compiles, and runs on {record.platform.name}")
     if not record.ceilings:
         yield Finding(part="timer", status="absent", found=_NEEDS_A_GPU)

@@ -15,11 +15,10 @@ from kernelmill.errors import UsageError
 from kernelmill.files import write_atomically
 from kernelmill.model import Model
 from kernelmill.spec.limits import SOURCE_BYTES, larger_than
-from kernelmill.spec.loader import SPEC_FILE, spec_file
+from kernelmill.spec.loader import SPEC_FILE, SPECS, spec_file
 from kernelmill.spec.model import REFERENCE_FILE, Spec
 from kernelmill.spec.schema import SCHEMA_COMMENT, SCHEMA_FILE, is_edited, schema_text
 from kernelmill.spec.writer import as_yaml
-from kernelmill.workspace.layout import SPECS
 from kernelmill.workspace.plan import demand_workspace, read_source
 
 AGENTS = "AGENTS.md"

@@ -9,7 +9,7 @@ from pathlib import Path
 from kernelmill.errors import UsageError
 from kernelmill.files import write_atomically
 from kernelmill.spec.limits import SOURCE_BYTES, larger_than
-from kernelmill.workspace.layout import SPECS
+from kernelmill.spec.loader import SPECS
 from kernelmill.workspace.plan import OP_NAME, read_source, version_files
 
 _LONGEST_NAME = 100

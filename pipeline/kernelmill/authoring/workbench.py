@@ -1,69 +1,76 @@
-"""The workspace that is the working directory, as a run with some settings would see it."""
+"""The workspace that is the working directory, with an engine for some settings."""
 
 import contextlib
 import os
-import re
-import select
-import subprocess
 from collections.abc import Callable, Iterator, Sequence
-from datetime import UTC, datetime
-from pathlib import Path
+from functools import cached_property
 
 import yaml
 
+from kernelmill.engine import Engine
+from kernelmill.engine.values import Op
 from kernelmill.errors import KernelmillError, SpecError, UsageError
-from kernelmill.execution.dependencies import python_path
-from kernelmill.execution.host import find_gpu
-from kernelmill.execution.process.tree import die_with_parent
-from kernelmill.records.summary import OpSummary, Summary
+from kernelmill.execution.host import find_gpus
+from kernelmill.execution.process.address import SUPERVISOR
+from kernelmill.execution.process.supervisor import Supervisor
+from kernelmill.records.environment import EnvironmentRecord
+from kernelmill.records.op import SpecRecord
+from kernelmill.records.summary import OpSummary
 from kernelmill.report.gather import OpResults, gather
+from kernelmill.report.render import render_reports
 from kernelmill.report.summarise import summarise, summarise_refusal
-from kernelmill.workflow.command import default_config, snakemake_command
-from kernelmill.workflow.focus import FOCUS, Focus
-from kernelmill.workspace.container.image import choose_image
+from kernelmill.workflow.command import default_config
+from kernelmill.workflow.direct import DirectRun
+from kernelmill.workspace.container.binds import IMAGE_PYTHON, Container
+from kernelmill.workspace.container.image import build, choose_image
 from kernelmill.workspace.layout import Layout
-from kernelmill.workspace.plan import Plan, plan_op, plan_workspace
+from kernelmill.workspace.plan import OpPlan, Plan, plan_op, plan_workspace
+from kernelmill.workspace.repair import repair
+from kernelmill.workspace.retry import judge_again
 from kernelmill.workspace.settings import read_options, settle, unusual
 from kernelmill.workspace.shown import Variant, choose_shown, shown_plan
+from kernelmill.workspace.tidy import tidy
+from kernelmill.workspace.turn import only_one, take_turn
 
-Progress = Callable[[str | None], None]  # gets each job's line, and None about once a second in between
+Progress = Callable[[str | None], None]  # gets each job's line, and None often in between
 
 _WARM_S = "300"
-_JOB_LINE = re.compile(r"(?:.* )?\w+ \([\d.]+ s\): |kernelmill: ")
-_KEPT_LINES = 15
+_supervisors: dict[tuple[str, ...], Supervisor] = {}  # by container, so that a server's calls share warm processes
 
 
 class Workbench:
-    def __init__(self, config: Sequence[str] = (), root: Path = Path()) -> None:
-        """`config` holds NAME=VALUE words. Another `root` than the working directory is for running alone."""
-        self.config, self._root = list(config) or default_config(), root
-        options = self.options = read_options(dict(map(_setting, self.config)))
+    def __init__(self, config: Sequence[str] = (), progress: Progress = lambda _: None) -> None:
+        """`config` holds NAME=VALUE words."""
+        options = self.options = read_options(dict(map(_setting, list(config) or default_config())))
         if options.nightly or options.strict:
             raise UsageError("nightly and strict are settings of `kernelmill run` alone")
-        self._image = choose_image(options, demanded=False)
-        self.settings = settle(options, find_gpu(), self._image.identity if self._image else None)
+        self._image, self._gpus, self.progress = choose_image(options, demanded=False), find_gpus(), progress
+        self.gpu = next(iter(self._gpus.values()), None)
+        self.settings = settle(options, self.gpu, self._image.identity if self._image else None)
         self.layout = Layout(self.settings.device)
 
-    def elsewhere(self, root: Path, ops: Sequence[str] = ()) -> "Workbench":
-        """For running another workspace in the same way; with `ops`, on those."""
-        config = [word for word in self.config if not (ops and word.startswith("ops="))]
-        config += [f"ops={','.join(ops)}"] if ops else []
-        if not (self._image and self._image.path.exists()):
-            return Workbench(config, root)
-        others = [word for word in config if not word.startswith(("image=", "base="))]
-        return Workbench([*others, f"image={self._image.path.absolute()}"], root)
+    @cached_property
+    def engine(self) -> Engine:
+        """On the host its processes stay warm for the next command. In a container they end with this process."""
+        variables = {"KERNELMILL_IDLE_S": os.environ.get("KERNELMILL_IDLE_S", _WARM_S)}
+        if self._image:
+            build(self._image)
+            container = Container.of(self._image.path)
+            command = container.command(with_gpu=self.settings.kind == "cuda")
+            key = (self.settings.key, *command)
+            _supervisors[key] = _supervisors.get(key) or Supervisor(IMAGE_PYTHON, command)
+            variables |= container.variables | {SUPERVISOR: _supervisors[key].address}
+        return Engine(self.settings, variables, tick=lambda: self.progress(None))
 
     def plan(self) -> Plan:
         return plan_workspace(self.settings.device, self.settings.key)
 
-    def shown_plan(self) -> Plan:
-        """What the reports should show. It takes the workspace's turn to ask."""
-        choose_shown(self.plan(), Variant(words=unusual(self.options), machine=self.settings.machine))
-        return shown_plan(self.settings.device, self.settings.key)
+    def plan_of(self, op: str) -> OpPlan:
+        """Raises SpecError if its spec is refused."""
+        return plan_op(self.layout, self.settings.key, op)
 
     def results(self, op: str) -> OpResults:
-        """Raises SpecError if its spec is refused."""
-        return gather(plan_op(self.layout, self.settings.key, op))
+        return gather(self.plan_of(op))
 
     def summary(self, op: str) -> OpSummary:
         try:
@@ -71,39 +78,59 @@ class Workbench:
         except SpecError as error:
             return summarise_refusal(str(error))
 
-    def run(self, focus: Focus | None, progress: Progress = lambda _: None, flags: Sequence[str] = ()) -> None:
-        """Has Snakemake make the records. Raises KernelmillError, with the cause, if it fails."""
-        variables = {"KERNELMILL_IDLE_S": _WARM_S, **os.environ, **({FOCUS: focus.model_dump_json()} if focus else {})}
-        variables |= {"PYTHONPATH": os.pathsep.join(python_path())} if python_path() and self._root != Path() else {}
-        command = snakemake_command([*flags, *(["--config", *self.config] if self.config else [])], self._root)
-        printed, began = [], datetime.now(UTC)
-        with subprocess.Popen(
-            command,
-            cwd=self._root,
-            env=variables,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            preexec_fn=die_with_parent,
-        ) as snakemake:
-            try:
-                for line in _lines(snakemake):
-                    printed += [line] if line else []
-                    progress(line if line and _JOB_LINE.match(line) else None)
-            except BaseException:
-                snakemake.terminate()
-                raise
-        if snakemake.returncode:
-            raise KernelmillError(self._cause(focus, began) or "\n".join(printed[-_KEPT_LINES:]))
+    def op_for(self, snapshot: SpecRecord) -> Op:
+        """For asking the engine about a spec that need not be the workspace's."""
+        self._run().prepare(None)
+        return Op(snapshot, EnvironmentRecord.read(self.layout.environment(self.settings.key)))
 
-    def _cause(self, focus: Focus | None, began: datetime) -> str | None:
-        """From the reports, which a run renders after a failure too, unless it failed before its first job."""
-        with contextlib.suppress(KernelmillError, OSError):
-            summary = Summary.read(self._root / self.layout.summary_json)
-            if summary.created >= began:
-                with contextlib.chdir(self._root):
-                    return summary.error or (self.summary(focus.op).error if focus else None)
-        return None
+    def judge(self, name: str, version: str | None = None, *, until: str = "select", force: bool = False) -> None:
+        """Makes the records that are due for one version, or for all. Raises KernelmillError if a job fails."""
+        for _ in self.judging(name, version, until=until, force=force):
+            pass
+
+    def judging(self, name: str, version: str | None, *, until: str = "select", force: bool = False) -> Iterator[str]:
+        """The same, pausing after `validate` and after `benchmark`."""
+        with take_turn(name), self._reporting(name, version):
+            op, run = self.plan_of(name), self._run()
+            own = [each for each in op.versions if version in (None, each.name)]
+            for path in repair(Plan(self.layout, self.layout.environment(self.settings.key), {name: op}, {})):
+                self.progress(f"kernelmill: {path} was damaged, and is made again")
+            for line in tidy(self.layout, op, own, self.options):
+                self.progress(f"kernelmill: {line}")
+            for each in own if force else ():
+                judge_again(op, each)
+            run.prepare(op)
+            for stage in ["run"] if until == "run" else ["validate", "benchmark"]:
+                for each in own:
+                    run.advance(op, each, stage)
+                yield stage
+            for each in own if self.options.targets else ():
+                run.compile_for_targets(op, each)
+            if until == "select":
+                run.finish(op)
+
+    def render(self, whole: Sequence[str] = (), version: str | None = None) -> None:
+        """Brings the reports up to date, but for their pictures. The arguments say what has just been judged."""
+        with only_one("reports"):
+            choose_shown(
+                self.plan(), Variant(words=unusual(self.options), machine=self.settings.machine), whole, version
+            )
+            render_reports(shown_plan(self.settings.device, self.settings.key), draw=False)
+
+    @contextlib.contextmanager
+    def _reporting(self, op: str, version: str | None) -> Iterator[None]:
+        judged = ([], f"{op}/{version}") if version else ([op], None)
+        try:
+            yield
+        except KernelmillError:
+            with contextlib.suppress(KernelmillError, OSError):  # the first error is the one to show
+                self.render(*judged)
+            raise
+        self.render(*judged)
+
+    def _run(self) -> DirectRun:
+        several = self.settings.kind == "cuda" and len(self._gpus) > 1
+        return DirectRun(self.engine, {gpu.uuid: name for name, gpu in self._gpus.items() if several}, self.progress)
 
 
 def _setting(word: str) -> tuple[str, object]:
@@ -116,16 +143,3 @@ def _setting(word: str) -> tuple[str, object]:
         return name, value if name in ("device", "image", "base") else yaml.safe_load(value)
     except yaml.YAMLError:
         return name, value
-
-
-def _lines(process: subprocess.Popen[bytes]) -> Iterator[str | None]:
-    assert process.stdout
-    rest = b""
-    while True:
-        if not select.select([process.stdout], [], [], 1)[0]:
-            yield None
-        elif chunk := os.read(process.stdout.fileno(), 2**16):
-            *whole, rest = (rest + chunk).split(b"\n")
-            yield from (line.decode(errors="replace") for line in whole)
-        else:
-            return

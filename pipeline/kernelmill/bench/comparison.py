@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from kernelmill.bench import sampling
+from kernelmill.bench.ceilings import work_of
 from kernelmill.errors import KernelFault
 from kernelmill.execution.devices.instruments import Round
 from kernelmill.execution.worker.handle import Worker
@@ -84,7 +85,7 @@ class Comparison:
             for index, field in fields.items():
                 self._turn_to(index, field)
                 self._warm(field, cases[index])
-            works = {index: harness.work(cases[index]) for index in fields}
+            works = {index: least_work(harness, cases[index]) for index in fields}
             with harness.device.lock.exclusive(), stack.pop_all():  # whoever comes next finds the memory free
                 for index, field in fields.items():
                     self._turn_to(index, field)
@@ -210,6 +211,14 @@ class Comparison:
         else:
             with ThreadPoolExecutor(len(contenders)) as threads:
                 list(threads.map(act, contenders))
+
+
+def least_work(harness: Harness, case: Case) -> Work:
+    assert harness.environment.ceilings
+    with harness.working(case):
+        outline = harness.reference.outline(case, harness.reference.inputs(case))
+    arithmetic = "tf32" if case.dtype == "float32" and harness.spec.precision == "tf32" else case.dtype
+    return work_of(outline.least_bytes, outline.flops, arithmetic, harness.environment.ceilings)
 
 
 def shares_its_oracle(spec: Spec, case: Case) -> bool:

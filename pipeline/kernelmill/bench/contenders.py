@@ -5,11 +5,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from kernelmill.bench.comparison import Comparison, Contender
-from kernelmill.engine.verdicts import retrying_alone
 from kernelmill.errors import KernelFault
 from kernelmill.records.measurement import Timing
+from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.cases.sizes import fits
-from kernelmill.verify.harness import Harness, Kernel
+from kernelmill.verify.harness import Harness
+from kernelmill.verify.retry import retrying_alone
 
 _CHECKS_UNDER_FLOOR = 8
 

@@ -1,6 +1,6 @@
 """Figures in words."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 def counted(number: int, noun: str) -> str:
@@ -19,3 +19,7 @@ def lines(numbers: Iterable[int | None]) -> str:
 
 def micros(us: float | None) -> str:
     return "-" if us is None else f"{us:.2f}" if us < 10 else f"{us:.1f}"
+
+
+def sizes(axes: Mapping[str, object]) -> str:
+    return " ".join(f"{name}={value}" for name, value in axes.items())

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from kernelmill.errors import KernelFault
 from kernelmill.execution.worker.handle import Worker
 from kernelmill.spec.case import Case
-from kernelmill.verify.harness import Harness, Kernel
+from kernelmill.spec.kernel import Kernel
+from kernelmill.verify.harness import Harness
 from kernelmill.verify.validator import DrawnCase, Validator
 
 _CALLS = 4  # the first only warms the GPU up

@@ -5,20 +5,20 @@ import functools
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from kernelmill.bench.comparison import Comparison, Contender, shares_its_oracle
 from kernelmill.bench.contenders import version_contender
 from kernelmill.bench.ranking import cost_of
 from kernelmill.bench.screening import Screening
-from kernelmill.engine.verdicts import retrying_alone
 from kernelmill.errors import KernelFault, OutOfTime
 from kernelmill.records.tuning import Config, SkippedConfig, Tuning, Winner
+from kernelmill.spec.case import Case
 from kernelmill.spec.inputs import DType
-from kernelmill.verify import kept_cases
+from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.cases.sizes import scaled_down
 from kernelmill.verify.compile_ahead import compiling_configs, spare_cores
-from kernelmill.verify.harness import Harness, Kernel
+from kernelmill.verify.harness import Harness
+from kernelmill.verify.retry import retrying_alone
 from kernelmill.verify.validation import Validation
 from kernelmill.verify.validator import DrawnCase, Validator
 
@@ -30,7 +30,13 @@ class Search:
     """A config's fault strikes it out for that dtype. The default's is the version's own, and is raised."""
 
     def __init__(
-        self, harness: Harness, kernel: Kernel, configs: list[Config], workloads: Sequence[int], kept: Path, seed: int
+        self,
+        harness: Harness,
+        kernel: Kernel,
+        configs: list[Config],
+        workloads: Sequence[int],
+        kept: Sequence[Case],
+        seed: int,
     ) -> None:
         self._harness, self._kernel, self._configs, self._kept, self._seed = harness, kernel, configs, kept, seed
         self._cases = {index: harness.spec.workload_cases[index] for index in workloads}
@@ -129,14 +135,13 @@ class Search:
         return [index for index, winner in winners.items() if winner.config not in self._left(index)]
 
     def _validate(self, config: int, dtype: DType) -> None:
-        narrow, version = self._harness.only_in(dtype), self._kernel.version
-        kept = kept_cases.replayed(self._kept, version, narrow.spec)
-        validation = Validation(narrow, replace(self._kernel, config=config), self._seed, kept)
+        narrow = self._harness.only_in(dtype)
+        validation = Validation(narrow, replace(self._kernel, config=config), self._seed, self._kept)
         try:
             validation.run()
         except KernelFault as fault:
             if validation.failing_case and not fault.transient:
-                kept_cases.keep(self._kept, version, validation.failing_case)
+                narrow.failed_cases.append(validation.failing_case)
             raise
         finally:
             narrow.release()

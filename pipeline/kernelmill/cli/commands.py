@@ -24,12 +24,11 @@ from kernelmill.execution.process.tree import die_with_parent
 from kernelmill.export.command import export
 from kernelmill.records.summary import Summary
 from kernelmill.report import wording
-from kernelmill.spec.loader import load_spec
+from kernelmill.spec.loader import SPECS, load_spec
 from kernelmill.spec.model import REFERENCE_FILE
 from kernelmill.workflow.command import snakemake_command
-from kernelmill.workflow.focus import Focus
 from kernelmill.workflow.manifest import MANIFEST, Manifest
-from kernelmill.workspace.layout import SPECS, Layout
+from kernelmill.workspace.layout import Layout
 from kernelmill.workspace.plan import demand_workspace, read_source, version_files
 from kernelmill.workspace.prune import delete_records, outdated_folders
 from kernelmill.workspace.settings import NIGHTLY
@@ -101,13 +100,13 @@ def _check(args: Namespace) -> Outcome:
                 "and not begin with _ or ."
             )
     demand_workspace()
-    bench = Workbench(args.config)
+    bench = Workbench(args.config, _show_progress)
     if not op:
         raise UsageError(f"{args.file} is outside specs/: say which op it is for, with --op")
     if not folder_of(op).is_dir():
         raise UsageError(f"there is no specs/{op}: `kernelmill new {op}` makes it")
     version = file.stem if is_in_place else add_version(op, read_source(file)).stem
-    bench.run(Focus(op=op, version=version, force=args.force), _show_progress)
+    bench.judge(op, version, force=args.force)
     check = check_of(bench.results(op), version)
     step = next_step(op, bench.summary(op))
     copied = [] if is_in_place else [f"{args.file} is {check.file}."]
@@ -116,7 +115,7 @@ def _check(args: Namespace) -> Outcome:
 
 
 def _show_progress(line: str | None) -> None:
-    if line and (sys.stderr.isatty() or line.startswith(("kernelmill: waiting", "kernelmill: building"))):
+    if line and (sys.stderr.isatty() or line.startswith("kernelmill: ")):
         print(line[:120], file=sys.stderr)
 
 
@@ -130,7 +129,7 @@ def _diff(args: Namespace) -> Outcome:
 
 def _export(args: Namespace) -> Outcome:
     demand_workspace()
-    done = export(Workbench(args.config), args.directory, args.name, _show_progress)
+    done = export(Workbench(args.config, _show_progress), args.directory, args.name)
     package, folder = done.package, shlex.quote(str(args.directory.absolute()))
     lines = [f"{package.name}.{package.signature(op)}" for op in package.ops]
     lines += [f"{op} also needs {', '.join(more)}." for op in package.ops if (more := package.other_imports(op))]

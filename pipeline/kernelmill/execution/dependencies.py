@@ -17,8 +17,7 @@ from pathlib import Path
 
 from kernelmill.errors import DamagedRecord
 from kernelmill.files import digest
-from kernelmill.records.dependencies import Dependencies, Dependency
-from kernelmill.workspace.layout import dependencies_of
+from kernelmill.records.dependencies import Dependencies, Dependency, dependencies_of
 
 
 class Surroundings:

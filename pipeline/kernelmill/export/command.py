@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelmill.authoring.workbench import Progress, Workbench
+from kernelmill.authoring.workbench import Workbench
 from kernelmill.errors import SpecError, UsageError
 from kernelmill.export.destination import check_room, write_package
 from kernelmill.export.interface import parameters_of
@@ -29,7 +29,7 @@ class Exported:
     rejected: list[str]  # those of them whose exported code did not pass
 
 
-def export(bench: Workbench, folder: Path, name: str | None = None, progress: Progress = lambda _: None) -> Exported:
+def export(bench: Workbench, folder: Path, name: str | None = None) -> Exported:
     """Raises UsageError, and writes nothing there, if the package would have no function."""
     name = _checked(name or re.sub(r"[-. ]", "_", folder.resolve().name))
     check_room(folder, {})
@@ -43,14 +43,14 @@ def export(bench: Workbench, folder: Path, name: str | None = None, progress: Pr
         try:
             results = bench.results(op)
             parameters_of(results.plan.spec)
-            ops[op] = select_from(results)
+            ops[op] = select_from(results, lambda snapshot: bench.engine.study_reference(bench.op_for(snapshot)).value)
         except (SpecError, UsageError) as why:
             why_not[op] = str(why)
     _demand_some([*ops, *earlier], why_not, bench)
     platform = EnvironmentRecord.read(plan.environment).platform if ops else None
     package = Package(name, ops, platform, earlier)
     check_room(folder, package.files())
-    records = judge_package(package, bench, progress) if ops else {}
+    records = judge_package(package, bench) if ops else {}
     failed = {op: record for op, record in records.items() if not record.passed}
     why_not |= {op: f"its exported code is {record.outcome}: {record.reason}" for op, record in failed.items()}
     package = Package(name, {op: selection for op, selection in ops.items() if op not in failed}, platform, earlier)

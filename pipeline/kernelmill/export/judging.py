@@ -1,40 +1,45 @@
-"""Has the workflow validate each op of a package, called as its users will call it, in a workspace of its own."""
+"""Validates each op of a package, called as its users will call it."""
 
 import contextlib
-import fcntl
+import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-from kernelmill.authoring.workbench import Progress, Workbench
+from kernelmill.authoring.workbench import Workbench
+from kernelmill.errors import DamagedRecord
+from kernelmill.execution.dependencies import Surroundings
+from kernelmill.execution.gpus import jobs_per_gpu
 from kernelmill.export.package import Package
-from kernelmill.files import write_atomically
-from kernelmill.records.version import VersionRecord
-from kernelmill.spec.loader import SPEC_FILE
-from kernelmill.spec.model import REFERENCE_FILE
-from kernelmill.spec.writer import as_yaml
-from kernelmill.workspace.layout import SPECS
-
-_VERSION = "exported"
+from kernelmill.files import digest, write_atomically
+from kernelmill.records.version import SNAPSHOT, ValidateRecord
+from kernelmill.spec.kernel import Kernel
+from kernelmill.workspace.kept_cases import kept_cases
+from kernelmill.workspace.store import store
+from kernelmill.workspace.turn import only_one
 
 
-def judge_package(package: Package, bench: Workbench, progress: Progress) -> dict[str, VersionRecord]:
-    """By op, the record of the stage that decided."""
-    root = bench.layout.export_trials.absolute()
-    root.mkdir(parents=True, exist_ok=True)
-    with (root / "lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        for folder in SPECS, "package":
-            shutil.rmtree(root / folder, ignore_errors=True)
-        for name, content in package.files().items():
-            write_atomically(root / "package" / name, content)
-        for op, selection in package.ops.items():
-            snapshot, folder = selection.results.plan.snapshot, root / SPECS / op
-            spec = snapshot.spec.model_dump(mode="json", by_alias=True, exclude_defaults=True)
-            write_atomically(folder / SPEC_FILE, as_yaml(spec))
-            write_atomically(folder / f"{_VERSION}.py", package.as_version(op, root / "package"))
-            if snapshot.reference_source:
-                write_atomically(folder / REFERENCE_FILE, snapshot.reference_source)
-        apart = bench.elsewhere(root, ops=list(package.ops))
-        apart.run(None, progress, flags=["--until", "validate"])
-        with contextlib.chdir(root):
-            records = {op: list(apart.results(op).versions[_VERSION].records.values()) for op in package.ops}
-    return {op: next((record for record in found if not record.passed), found[-1]) for op, found in records.items()}
+def judge_package(package: Package, bench: Workbench) -> dict[str, ValidateRecord]:
+    at_once = min(len(os.sched_getaffinity(0)), jobs_per_gpu(bench.gpu.memory_mib) if bench.gpu else len(package.ops))
+    with only_one("export"), ThreadPoolExecutor(at_once) as threads:
+        return dict(
+            zip(package.ops, threads.map(lambda op: _judge(package.only(op), op, bench), package.ops), strict=True)
+        )
+
+
+def _judge(package: Package, name: str, bench: Workbench) -> ValidateRecord:
+    """Not again, if it has passed and nothing behind that has changed."""
+    files, plan, own = package.code(), package.ops[name].results.plan, bench.layout.exported(name)
+    key = Surroundings().current_key(own, digest(str(plan.records["spec"]), *files, *files.values()), ["validate"])
+    path = own / key / "validate.json"
+    with contextlib.suppress(DamagedRecord):
+        if (record := ValidateRecord.read_if_present(path)) and record.passed:
+            return record
+    shutil.rmtree(own, ignore_errors=True)
+    source = package.as_version(name, Path.cwd() / own / key)
+    for file, content in (files | {SNAPSHOT: source}).items():
+        write_atomically(own / key / file, content)
+    kept = kept_cases(bench.layout.kept_cases(name), "")
+    store(answer := bench.engine.validate(bench.op_for(plan.snapshot), Kernel("exported.py", source), kept), path)
+    bench.progress(f"{name}, as exported: {answer.value.outcome}")
+    return answer.value

@@ -14,11 +14,11 @@ from kernelmill.export.selection import Selection
 from kernelmill.files import digest
 from kernelmill.records.environment import Platform
 from kernelmill.records.op import Behaviour
+from kernelmill.records.version import SNAPSHOT
 from kernelmill.report import wording
 from kernelmill.spec.inputs import Index, IntRange, Order, TensorInput
 from kernelmill.spec.model import REFERENCE_FILE, Spec
 from kernelmill.templating import templates_in
-from kernelmill.workspace.layout import SNAPSHOT
 
 _HERE = Path(__file__).parent
 _OWN_NAMES = ("explain", "use")
@@ -40,22 +40,25 @@ class Package:
         self._templates.filters.update(repr=repr, text=wording.text)
         self._templates.globals.update(package=self, platform=platform, say=wording)
 
-    def files(self) -> Files:
+    def only(self, op: str) -> "Package":
+        return Package(self.name, {op: self.ops[op]}, self._platform, {op: Retired(self.functions[op], {})})
+
+    def code(self) -> Files:
         code = self._runtime() | {"__init__.py": self._render("init.py"), "_ops/__init__.py": b""}
         for op in self.ops:
             code |= self._op_files(op)
         for retired in self.retired.values():
             code |= {f"_ops/{retired.function}/{name}": content for name, content in retired.files.items()}
-        about = {
-            "pyproject.toml": self._render("pyproject.toml", stamp=digest(*code, *code.values())),
-            "README.md": self._render("README.md"),
-        }
-        return {f"{self.name}/{path}": content for path, content in code.items()} | about
+        return {f"{self.name}/{path}": content for path, content in code.items()}
+
+    def files(self) -> Files:
+        code = self.code()
+        project = self._render("pyproject.toml", stamp=digest(*code, *code.values()))
+        return code | {"pyproject.toml": project, "README.md": self._render("README.md")}
 
     def as_version(self, op: str, folder: Path) -> bytes:
-        """A kernel file that calls the op of the package in `folder`, and that changes when the op's code does."""
-        stamp = digest(*self._runtime().values(), *self._op_files(op).values())
-        return self._render("version.py", op=op, folder=str(folder), stamp=stamp)
+        """A kernel file that calls the op of the package in `folder`."""
+        return self._render("version.py", op=op, folder=str(folder))
 
     def signature(self, op: str) -> str:
         return f"{self.functions[op]}({signature_of(parameters_of(self.ops[op].results.plan.spec))})"

@@ -1,6 +1,7 @@
 """What an op's records say that its package should hold."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +36,7 @@ class Selection:
         return self.behaviour.random == "seeded" or self.behaviour.is_mask
 
 
-def select_from(results: OpResults) -> Selection:
+def select_from(results: OpResults, study: Callable[[SpecRecord], Behaviour]) -> Selection:
     """Raises UsageError if the op has nothing to export."""
     summary, spec = summarise(results), results.plan.spec
     if summary.state != "end":
@@ -72,7 +73,7 @@ def select_from(results: OpResults) -> Selection:
     in_workloads = [math.prod(shape) for case in spec.workload_cases for shape in spec.shapes(case).values()]
     most = max(min(_most_judged(field[name]) for name in modules), *in_workloads)
     kernels = {module: field[name] for name, module in modules.items()}
-    return Selection(results, tried.returns, tried.behaviour, routes, kernels, most, summary.has_doubts)
+    return Selection(results, tried.returns, study(tried), routes, kernels, most, summary.has_doubts)
 
 
 def _needs_only_triton(version: VersionResults) -> bool:

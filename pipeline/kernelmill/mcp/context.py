@@ -8,7 +8,7 @@ from kernelmill.bench.phrases import micros
 from kernelmill.files import write_atomically
 from kernelmill.records.summary import OpSummary
 from kernelmill.report import wording
-from kernelmill.workspace.layout import SPECS
+from kernelmill.spec.loader import SPECS
 
 HAND_OVER = Path("docs", "summarization.md")
 FULL = 0.7

@@ -14,7 +14,6 @@ from kernelmill.files import append_line
 from kernelmill.mcp.context import Usage
 from kernelmill.mcp.tools import TOOLS, Tools
 from kernelmill.records.conversation import Conversation, ToolCall
-from kernelmill.report.render import render_reports
 from kernelmill.workspace.turn import turn_if_free
 
 _LONGEST_RESULT = 300
@@ -29,10 +28,10 @@ class Dispatcher:
 
     def call(self, name: str, arguments: dict[str, Any], progress: Progress) -> str:
         """Raises KernelmillError if the call is refused. A kernel that fails is a result."""
-        started, tool, bench = time.monotonic(), TOOLS[name], Workbench(self._config)
+        started, tool, bench = time.monotonic(), TOOLS[name], Workbench(self._config, progress)
         with self._alone(progress) if tool.changes else contextlib.nullcontext():
             before = _up_to_date(self._conversation, bench)
-            tools, reply = Tools(bench, before, self._usage, progress), "was cut short"
+            tools, reply = Tools(bench, before, self._usage), "was cut short"
             try:
                 if tool.states and before.state not in tool.states:
                     raise UsageError(f"{name} is for the state {' or '.join(tool.states)}. {tools.standing()}")
@@ -90,4 +89,4 @@ def _log(
         append_line(path, call.model_dump_json())
     with turn_if_free() as is_free:  # else the next call or run shows it
         if is_free and after.op:
-            render_reports(bench.shown_plan(), draw=False)
+            bench.render()

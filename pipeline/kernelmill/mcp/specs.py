@@ -1,13 +1,11 @@
 """What becomes of a call's `test_input_code` and `reference_code`.
 
 They make the spec of an op that has none, and later widen it. A spec that someone else wrote is never changed: the
-version is tried on them apart, in a workspace of its own.
+version is tried on them apart, and nothing of that is stored but the cases that it fails.
 """
 
-import fcntl
-import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from kernelmill.authoring import knowledge
 from kernelmill.authoring.derive.client import derive
@@ -15,17 +13,17 @@ from kernelmill.authoring.derive.messages import AsWorkload, FromExamples
 from kernelmill.authoring.derive.program import defines
 from kernelmill.authoring.scaffold import files_of, from_catalogue, with_schema, write_spec
 from kernelmill.authoring.versions import folder_of
-from kernelmill.authoring.workbench import Progress, Workbench
+from kernelmill.authoring.workbench import Workbench
+from kernelmill.bench import phrases
 from kernelmill.errors import UsageError
 from kernelmill.files import digest_files
 from kernelmill.records.conversation import Derivation
-from kernelmill.records.summary import OpSummary, Summary
-from kernelmill.records.version import KeptCase
+from kernelmill.records.op import SpecRecord
 from kernelmill.report import wording
+from kernelmill.spec.case import Case
 from kernelmill.spec.loader import SPEC_FILE, spec_file
 from kernelmill.spec.model import REFERENCE_FILE, Spec
-from kernelmill.spec.writer import as_yaml
-from kernelmill.workflow.focus import Focus
+from kernelmill.workspace.kept_cases import keep_cases
 from kernelmill.workspace.turn import take_turn
 
 Files = dict[str, str]
@@ -40,12 +38,12 @@ def reference(*args, **kwargs):
 class Arrangement:
     derivation: Derivation | None
     news: str | None = None  # what was done to the spec
-    trial: Files | None = None
+    trial: SpecRecord | None = None
 
 
 class OpSpec:
-    def __init__(self, bench: Workbench, op: str, progress: Progress) -> None:
-        self._bench, self._op, self._progress = bench, op, progress
+    def __init__(self, bench: Workbench, op: str) -> None:
+        self._bench, self._op, self._progress = bench, op, bench.progress
         self._folder = folder_of(op)
 
     @property
@@ -82,33 +80,17 @@ class OpSpec:
         written = self._write(from_catalogue(self._op)[0], "the catalogue", None, [])
         return Arrangement(written.derivation, written.news, self._trial(example, None))
 
-    def for_running(self, example: str) -> Files:
+    def for_running(self, example: str) -> SpecRecord:
         """A spec with those inputs, and a reference that means nothing."""
-        return files_of(derive(FromExamples(op=self._op, source=_ANY_REFERENCE, examples=[example]), self._progress))
+        derived = derive(FromExamples(op=self._op, source=_ANY_REFERENCE, examples=[example]), self._progress)
+        return SpecRecord(spec=Spec.model_validate(derived.spec), reference_source=derived.reference)
 
-    def try_apart(self, files: Files, kernel: Path, focus: Focus) -> OpSummary:
-        root = self._bench.layout.trials
-        root.mkdir(parents=True, exist_ok=True)
-        with (root / "lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # another server may share the workspace
-            shutil.rmtree(root / self._folder.parent, ignore_errors=True)
-            (root / self._bench.layout.shown).unlink(missing_ok=True)
-            write_spec(root / self._folder, files)
-            shutil.copyfile(kernel, root / self._folder / kernel.name)
-            bench = self._bench.elsewhere(root)
-            bench.run(focus, self._progress)
-            return Summary.read(root / bench.layout.summary_json).ops[self._op]
-
-    def adopt_failure(self, version: str) -> None:
+    def adopt_failure(self, version: str, cases: Sequence[Case]) -> None:
         """A case from a trial of other inputs is one of the spec's too, so the version has to face it there."""
-        layout = self._bench.layout
-        with take_turn():
-            for path in (layout.trials / layout.kept_cases(self._op)).glob("*.json"):
-                if (kept := KeptCase.read(path)).version == version:
-                    kept.keep_in(layout.kept_cases(self._op))
-            results = self._bench.results(self._op)
-            if results.versions[version].summary.verdict == "passed":
-                results.versions[version].plan.records["validate"].unlink()
+        with take_turn(self._op):
+            keep_cases(self._bench.layout.kept_cases(self._op), version, cases)
+            if (own := self._bench.results(self._op).versions[version]).summary.verdict == "passed":
+                own.plan.records["validate"].unlink()
 
     def _digest(self) -> str:
         return digest_files(path for path in (spec_file(self._folder), self._folder / REFERENCE_FILE) if path.exists())
@@ -116,14 +98,14 @@ class OpSpec:
     def _write(self, files: Files, origin: str, source: str | None, examples: list[str]) -> Arrangement:
         write_spec(self._folder, with_schema(files))
         snapshot = self._bench.results(self._op).plan.snapshot
-        timed = "; ".join(f"{wording.sizes(case.sizes)} {case.dtype}" for case in snapshot.spec.workload_cases)
+        timed = "; ".join(f"{phrases.sizes(case.sizes)} {case.dtype}" for case in snapshot.spec.workload_cases)
         news = (
             f"Wrote {spec_file(self._folder)} from {origin}: {wording.signature(snapshot.spec)}, "
             f"in {', '.join(snapshot.spec.dtypes)}. It is ranked at {timed}."
         )
         return Arrangement(Derivation(reference_code=source, examples=examples, digest=self._digest()), news)
 
-    def _trial(self, example: str | None, reference: str | None) -> Files | None:
+    def _trial(self, example: str | None, reference: str | None) -> SpecRecord | None:
         snapshot = self._bench.results(self._op).plan.snapshot
         spec, source = snapshot.spec, snapshot.reference_source or ""
         content = spec.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={"baselines"})
@@ -136,4 +118,4 @@ class OpSpec:
             source = f"{source}\nimport torch\nglobals().pop('oracle', None)\n{reference}"
         elif Spec.model_validate(content).workload_cases[0] in spec.workload_cases:
             return None
-        return {SPEC_FILE: as_yaml(content), **({REFERENCE_FILE: source} if source else {})}
+        return SpecRecord(spec=Spec.model_validate(content), reference_source=source or None)

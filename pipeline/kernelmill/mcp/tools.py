@@ -6,21 +6,21 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kernelmill.authoring import knowledge
-from kernelmill.authoring.checking import check_of, failure_in_words, figures_of
+from kernelmill.authoring.checking import check_of, failure_in_words
+from kernelmill.authoring.trial import Trial, try_kernel
 from kernelmill.authoring.versions import add_version, folder_of
-from kernelmill.authoring.workbench import Progress, Workbench
+from kernelmill.authoring.workbench import Workbench
 from kernelmill.errors import UsageError
 from kernelmill.execution.host import find_gpus
 from kernelmill.mcp.context import FULL, Usage
-from kernelmill.mcp.specs import Files, OpSpec
+from kernelmill.mcp.specs import OpSpec
 from kernelmill.records.conversation import Conversation
 from kernelmill.records.environment import EnvironmentRecord
-from kernelmill.records.op import State
+from kernelmill.records.op import SpecRecord, State
 from kernelmill.records.summary import OpSummary
-from kernelmill.records.version import RunRecord
 from kernelmill.report import wording
-from kernelmill.workflow.focus import Focus
-from kernelmill.workspace.plan import version_files
+from kernelmill.spec.kernel import Kernel
+from kernelmill.workspace.plan import read_source, version_files
 
 Method = TypeVar("Method", bound=Callable[..., str])
 
@@ -48,8 +48,8 @@ def tool(*states: State, changes: bool = False) -> Callable[[Method], Method]:
 class Tools:
     """For one call, which leaves the new state in `conversation`."""
 
-    def __init__(self, bench: Workbench, conversation: Conversation, usage: Usage, progress: Progress) -> None:
-        self._bench, self.conversation, self._usage, self._progress = bench, conversation, usage, progress
+    def __init__(self, bench: Workbench, conversation: Conversation, usage: Usage) -> None:
+        self._bench, self.conversation, self._usage = bench, conversation, usage
 
     @tool()
     def get_current_status(self) -> str:
@@ -139,17 +139,18 @@ class Tools:
         `code` is saved as a version; the default is the latest. `test_input_code` sets `args` and perhaps `kwargs`.
         """
         file = self._save(code)
-        focus = Focus(op=self._op, version=file.stem, until="run")
+        lines, trial = list[str](), None
         if test_input_code and not self._spec.exists:
-            op = self._spec.try_apart(self._spec.for_running(test_input_code), file, focus)
+            trial = self._spec.for_running(test_input_code)
             self._update(example=test_input_code)
-            lines, call = list[str](), "your inputs, scaled down"
         else:
             lines, trial = self._arrange(test_input_code, None)
-            op = self._spec.try_apart(trial, file, focus) if trial else self._run(focus)
-            ran = self._bench.results(self._op).versions[file.stem].records.get("run")
-            call = ran.call if isinstance(ran, RunRecord) and ran.call and not trial else "your inputs, scaled down"
-        entry = op.versions[file.stem]
+        if trial:
+            entry, call = self._try(trial, file, only_run=True).summary, "your inputs, scaled down"
+        else:
+            self._bench.judge(self._op, file.stem, until="run")
+            version = self._bench.results(self._op).versions[file.stem]
+            entry, call = version.summary, str(getattr(version.records.get("run"), "call", None))
         has_failed = entry.verdict is not None and entry.stage in ("write", "run")
         self._update(state="write" if has_failed else "evaluation")
         outcome = (
@@ -230,7 +231,7 @@ class Tools:
 
     @property
     def _spec(self) -> OpSpec:
-        return OpSpec(self._bench, self._op, self._progress)
+        return OpSpec(self._bench, self._op)
 
     def _summary(self) -> OpSummary | None:
         return self._bench.summary(self._op) if self.conversation.op else None
@@ -265,7 +266,7 @@ class Tools:
         self._update(version=file.stem)
         return file
 
-    def _arrange(self, example: str | None, reference: str | None) -> tuple[list[str], Files | None]:
+    def _arrange(self, example: str | None, reference: str | None) -> tuple[list[str], SpecRecord | None]:
         derivations = self.conversation.derivations
         example = example or (self.conversation.example if reference else None)
         found = self._spec.arrange(derivations.get(self._op), example, reference)
@@ -273,26 +274,25 @@ class Tools:
             self._update(derivations=derivations | {self._op: found.derivation}, example=None)
         return list(filter(None, [found.news])), found.trial
 
-    def _run(self, focus: Focus) -> OpSummary:
-        self._bench.run(focus, self._progress)
-        return self._bench.summary(self._op)
+    def _try(self, snapshot: SpecRecord, file: Path, *, only_run: bool = False) -> Trial:
+        bench = self._bench
+        return try_kernel(bench.engine, bench.op_for(snapshot), Kernel(file.name, read_source(file)), only_run=only_run)
 
     def _evaluate(self, code: str | None, example: str | None, reference: str | None, notes: list[str]) -> str:
         file = self._save(code or None)
         lines, trial = self._arrange(example, reference)
         has_passed = True
         if trial:
-            tried = self._spec.try_apart(trial, file, Focus(op=self._op))
-            entry = tried.versions[file.stem]
-            has_passed = entry.verdict == "passed"
+            tried = self._try(trial, file)
+            entry, has_passed = tried.summary, tried.summary.verdict == "passed"
             if not has_passed and example:
-                self._spec.adopt_failure(file.stem)
-            figures = "; ".join(figure.in_words for figure in figures_of(tried, file.stem))
+                self._spec.adopt_failure(file.stem, tried.failed_cases)
+            figures = "; ".join(figure.in_words for figure in tried.figures)
             outcome = f"passed. {figures}" if has_passed else f"{entry.verdict}. {entry.reason}"
             lines.append(f"With your code in place of the spec's, which stays as it is: {outcome}")
-        op = self._run(Focus(op=self._op))
+        self._bench.judge(self._op)
         check = check_of(self._bench.results(self._op), file.stem)
-        self._update(state="end" if has_passed and check.verdict == "passed" and op.state == "end" else "write")
+        self._update(state="end" if has_passed and check.verdict == "passed" and check.state == "end" else "write")
         return self._reply(check.in_words(_read_more), *lines, *notes)
 
 

@@ -1,5 +1,6 @@
 """The code that a job loaded beyond the kernel file and reference.py. Its record holds only while that is unchanged."""
 
+from pathlib import Path
 from typing import Literal
 
 from kernelmill.model import Model
@@ -24,3 +25,8 @@ class Dependency(Model):
 
 class Dependencies(Record):
     entries: list[Dependency]
+
+
+def dependencies_of(record: Path) -> Path:
+    """Beside the record, if its job loaded any other code."""
+    return record.with_suffix(".loaded")

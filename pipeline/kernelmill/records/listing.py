@@ -7,7 +7,6 @@ from typing import Literal, Self
 
 from pydantic import ValidationError
 
-from kernelmill.files import write_atomically
 from kernelmill.model import Model
 
 Stage = Literal["ttir", "ttgir", "ptx"]
@@ -17,18 +16,18 @@ Lines = list[tuple[str, int | None]]  # without locations and debug sections, so
 class Listing(Model):
     stages: dict[Stage, Lines]
 
-    def write(self, beside: Path, key: str) -> None:
-        """`beside` is any record of the version, and `key` that of the CompiledKernel."""
-        write_atomically(_path(beside, key), gzip.compress(self.model_dump_json().encode(), mtime=0))
+    def as_file(self, key: str) -> dict[str, bytes]:
+        """By its name beside the version's records. `key` is that of the CompiledKernel."""
+        return {_name(key): gzip.compress(self.model_dump_json().encode(), mtime=0)}
 
     @classmethod
     def read(cls, beside: Path, key: str) -> Self | None:
         """None if it is missing or damaged: no verdict or time depends on it."""
         try:
-            return cls.model_validate_json(gzip.decompress(_path(beside, key).read_bytes()))
+            return cls.model_validate_json(gzip.decompress((beside.parent / _name(key)).read_bytes()))
         except (OSError, EOFError, zlib.error, ValidationError):
             return None
 
 
-def _path(beside: Path, key: str) -> Path:
-    return beside.with_name("ir") / f"{key}.json.gz"
+def _name(key: str) -> str:
+    return f"ir/{key}.json.gz"

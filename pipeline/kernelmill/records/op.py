@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from kernelmill.failures import Failure, Rejection
+from kernelmill.files import digest
 from kernelmill.model import Model
 from kernelmill.records.base import Record
 from kernelmill.records.measurement import Precision, Timing, Work
@@ -41,7 +42,11 @@ class SpecRecord(Record):
     spec: Spec
     reference_source: str | None = None
     returns: Returns | None = None  # known once the reference has been tried
-    behaviour: Behaviour = Behaviour()
+
+    @property
+    def key(self) -> str:
+        """Depends on what the spec means, not on its comments, its layout or its notes."""
+        return digest(self.spec.model_dump_json(), self.reference_source or "")
 
 
 class BaselinesRecord(Record):

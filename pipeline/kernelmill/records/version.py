@@ -18,6 +18,8 @@ from kernelmill.spec.case import Case
 
 Verdict = Literal["passed"] | Rejection
 
+SNAPSHOT = "kernel.py"  # beside a version's records
+
 
 class VersionRecord(Record):
     stage: ClassVar[str]
@@ -39,6 +41,11 @@ class VersionRecord(Record):
     @property
     def in_words(self) -> str:
         return f"{self.outcome}. {self.reason}" if self.reason else self.outcome
+
+    def beside(self, path: Path) -> Self:
+        """For storing at `path`. The engine names a trace or a repro script by its file name alone."""
+        files = {name: str(path.parent / file) for name, file in self if name in ("trace", "repro") and file}
+        return self.model_copy(update=files)
 
     @classmethod
     def rejecting(cls, fault: KernelFault, **fields: Any) -> Self:
@@ -110,6 +117,7 @@ class TuneRecord(VersionRecord):
     untuned: str | None = None  # why it has no configs after all
     searched: bool = False  # that takes a clock
     recalled: bool = False  # the search was an earlier run's
+    disturbed: bool = False  # by another program or by throttling, so it serves this run alone
 
 
 class BenchmarkRecord(VersionRecord):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kernelmill.bench.ranking import Cost, costs_of
 from kernelmill.errors import KernelmillError
@@ -15,8 +15,8 @@ from kernelmill.records.op import BaselinesRecord, LateFailure, SelectRecord
 from kernelmill.records.summary import VersionSummary
 from kernelmill.records.targets import TargetsRecord
 from kernelmill.records.tuning import Config
-from kernelmill.records.version import RECORD_OF, BenchmarkRecord, TuneRecord, VersionRecord, WriteRecord
-from kernelmill.workspace.layout import SNAPSHOT, fault_of, targets_of
+from kernelmill.records.version import RECORD_OF, SNAPSHOT, BenchmarkRecord, TuneRecord, VersionRecord, WriteRecord
+from kernelmill.workspace.layout import fault_of, targets_of
 from kernelmill.workspace.plan import OpPlan, VersionPlan
 
 Found = TypeVar("Found", bound=Record)
@@ -49,10 +49,7 @@ class VersionResults:
             if record is None or record.outcome == "skipped":
                 return known.model_copy(update={"verdict": None, "stage": stage, "reason": f"{stage} has not run"})
             if not record.passed:
-                told = {
-                    name: value for name, value in record if name in ("reason", "failure", "help", "hints", "repro")
-                }
-                return known.model_copy(update={"verdict": record.outcome, "stage": stage, **told})
+                return known.model_copy(update=outcome_of(record))
         if late := self.late_failure:
             told = {"reason": late.reason, "failure": late.failure, "help": late.failure and late.failure.topic()}
             return known.model_copy(update={"stage": "select", "verdict": late.verdict, **told})
@@ -102,6 +99,12 @@ class OpResults:
     baselines: BaselinesRecord | None
     selection: SelectRecord | None
     faults: list[str]
+
+
+def outcome_of(record: VersionRecord) -> dict[str, Any]:
+    """The fields of a VersionSummary that the deciding record has."""
+    told = {name: value for name, value in record if name in ("reason", "failure", "help", "hints", "repro")}
+    return {"verdict": record.outcome, "stage": record.stage, **told}
 
 
 def read_if_whole(kind: type[Found], path: Path, faults: list[str]) -> Found | None:

@@ -32,11 +32,9 @@ def report_key(plan: Plan) -> str:
     return digest(plan.key, digest_files([*own, *calls, *other_summaries(plan.layout)]))
 
 
-def reports_are_current(plan: Plan, *, draw: bool = True) -> bool:
-    """Without `draw`, they are so even if pictures have been left out."""
+def reports_are_current(plan: Plan) -> bool:
     try:
-        stamp = plan.layout.stamp.read_text(errors="replace")
-        return (stamp if draw else stamp.removesuffix(_UNDRAWN)) == _stamp(plan)
+        return plan.layout.stamp.read_text(errors="replace") == _stamp(plan)
     except FileNotFoundError:
         return False
 

@@ -5,8 +5,8 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
+from kernelmill.bench.phrases import sizes
 from kernelmill.records.summary import OpSummary, Summary, TimeSummary, WorkloadSummary
-from kernelmill.report.wording import sizes
 
 _TIME = ("median_us", "low_us", "high_us", "samples", "host_us", "timer")
 _COLUMNS = (

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from kernelmill.bench.phrases import counted, micros
+from kernelmill.bench.phrases import counted, micros, sizes
 from kernelmill.records.environment import Platform
 from kernelmill.records.measurement import CompiledKernel, Precision, Sensors, Timing
 from kernelmill.records.night import Change, Night
@@ -47,10 +47,6 @@ def text(value: object) -> str:
 def fenced(content: str, language: str = "text") -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", content))])
     return f"{fence}{language}\n{content.rstrip()}\n{fence}"
-
-
-def sizes(axes: Mapping[str, object]) -> str:
-    return " ".join(f"{name}={value}" for name, value in axes.items())
 
 
 def workload(entry: WorkloadSummary) -> str:

@@ -16,6 +16,7 @@ from kernelmill.spec.inputs import Choice, Constant, Index, IntRange, Order, Ten
 from kernelmill.spec.model import REFERENCE_FILE, Axis, Inconsistent, Place, Spec, VersionNote
 from kernelmill.spec.words import closest, fix_for_key
 
+SPECS = Path("specs")
 SPEC_FILE = "spec.yaml"
 OTHER_SPEC_FILE = "spec.yml"
 
@@ -28,6 +29,10 @@ def spec_file(folder: Path) -> Path:
     """The op's spec; where it has none, the place for one."""
     other = folder / OTHER_SPEC_FILE
     return other if other.exists() and not (folder / SPEC_FILE).exists() else folder / SPEC_FILE
+
+
+def spec_path(op: str) -> Path:
+    return spec_file(SPECS / op)
 
 
 def load_spec(folder: Path) -> Spec:

@@ -14,7 +14,8 @@ from kernelmill.errors import KernelFault, MachineFault, OutOfTime
 from kernelmill.execution.cuda_cpp import is_cuda_cpp
 from kernelmill.execution.worker.handle import Worker
 from kernelmill.spec.case import Case
-from kernelmill.verify.harness import Harness, Kernel
+from kernelmill.spec.kernel import Kernel
+from kernelmill.verify.harness import Harness
 
 _MOST_HELPERS = 8
 _GLANCE_S = 0.05

@@ -2,14 +2,13 @@
 
 import contextlib
 import copy
+import gc
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from kernelmill.bench.ceilings import work_of
 from kernelmill.errors import KernelFault, MachineFault
 from kernelmill.execution.devices import open_device
 from kernelmill.execution.devices.base import Condition
@@ -17,10 +16,11 @@ from kernelmill.execution.process import watchdog
 from kernelmill.execution.worker.handle import Worker
 from kernelmill.execution.worker.messages import Load, Mode
 from kernelmill.records.environment import DeviceKind, EnvironmentRecord
-from kernelmill.records.measurement import Chip, CompiledKernel, Timing, Work
+from kernelmill.records.measurement import Chip, CompiledKernel, Timing
 from kernelmill.records.op import SpecRecord
 from kernelmill.spec.case import Case
 from kernelmill.spec.inputs import DType
+from kernelmill.spec.kernel import Kernel
 from kernelmill.spec.model import REFERENCE_FILE, Spec
 from kernelmill.verify.cases.layouts import DENSE
 from kernelmill.verify.cases.schedule import small_case
@@ -33,19 +33,6 @@ from kernelmill.verify.oracle.reference import Reference
 _LARGE_ELEMENTS = 2**22
 _PATIENCE = 10  # how many times the time limit a call may take under torch.compile or compute-sanitizer
 _ROOM = 4  # likewise for memory, and where a launcher that is only compiled makes full-size tensors on the host
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """A kernel file, called with its default or with the config at that place in its CONFIGS."""
-
-    file: str
-    source: bytes
-    config: int | None = None
-
-    @property
-    def version(self) -> str:
-        return self.file.removesuffix(".py")
 
 
 class Harness:
@@ -62,6 +49,8 @@ class Harness:
         with self.device.lock.shared():
             self.reference = Reference(snapshot, self.device.torch_device)
         self.exchange = Exchange(self.device, self.spec)
+        self.files: dict[str, bytes] = {}  # that belong beside the record, by name
+        self.failed_cases: list[Case] = []
         self.scratch: set[str] = set()  # what kernels have been seen to keep between calls
         self._separable: dict[str, list[str]] = {}
 
@@ -127,12 +116,9 @@ class Harness:
             self.exchange.release()
             self.device.release_memory()
 
-    def work(self, case: Case) -> Work:
-        assert self.environment.ceilings
-        with self.working(case):
-            outline = self.reference.outline(case, self.reference.inputs(case))
-        arithmetic = "tf32" if case.dtype == "float32" and self.spec.precision == "tf32" else case.dtype
-        return work_of(outline.least_bytes, outline.flops, arithmetic, self.environment.ceilings)
+    def close(self) -> None:
+        gc.collect()
+        self.release()
 
     def can_compare(self, timing: Timing) -> bool:
         """Whether it may stand beside a time taken here and now."""

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kernelmill.errors import KernelFault, KernelmillError
+from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.cases.schedule import INT32_ELEMENTS
 from kernelmill.verify.cases.sizes import cost, fits
-from kernelmill.verify.harness import Harness, Kernel
+from kernelmill.verify.harness import Harness
 from kernelmill.verify.shrink import Finding
 
 _REDUCTIONS = {"sum", "max", "min", "argmax", "argmin", "reduce", "cumsum", "dot"}

@@ -1,6 +1,7 @@
 """Writes repro.py, which shows a failure with nothing but torch and Triton."""
 
 import io
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,15 @@ import torch
 
 from kernelmill.bundle import PACKAGE
 from kernelmill.execution.devices.storage import dtype_name
-from kernelmill.files import write_atomically
+from kernelmill.records.version import SNAPSHOT
 from kernelmill.spec.model import REFERENCE_FILE
 from kernelmill.verify.cases.sizes import cost
 from kernelmill.verify.harness import Harness
 from kernelmill.verify.memory import lay_out
 from kernelmill.verify.shrink import Finding
 from kernelmill.verify.validator import DrawnCase
-from kernelmill.workspace.layout import SNAPSHOT
+
+SCRIPT = "repro.py"
 
 _STORED_ELEMENTS = 2**20  # a larger case is drawn afresh, and held against torch's own result
 _INTERPRETER = [f"execution/devices/interpreter/{name}" for name in ("language", "memory", "numerics", "stand_in")]
@@ -28,8 +30,9 @@ _BRIDGES = (
 )
 
 
-def write_repro(harness: Harness, finding: Finding, folder: Path, *, interpret: bool) -> Path:
-    """`folder` holds the kernel's snapshot. `interpret` makes the script use the interpreter even beside a GPU."""
+def repro_files(harness: Harness, finding: Finding, *, interpret: bool) -> dict[str, bytes]:
+    """They go beside the kernel's snapshot. `interpret` makes the script use the interpreter even beside a GPU."""
+    files = {}
     spec, case = harness.spec, finding.case
     is_stored = cost(spec, case).elements <= _STORED_ELEMENTS
     if is_stored:
@@ -39,18 +42,16 @@ def write_repro(harness: Harness, finding: Finding, folder: Path, *, interpret: 
         with harness.working(case):
             torch.save([_stored(harness, drawn) for drawn in drawn_cases], stored)
             arguments = lay_out(spec, first.inputs, case.layouts, []).arguments
-        write_atomically(folder / "repro.pt", stored.getvalue())
+        files["repro.pt"] = stored.getvalue()
     else:
         arguments = harness.blank_staging(case).arguments
     if harness.snapshot.reference_source and (harness.reference.has_check or not is_stored):
-        write_atomically(folder / REFERENCE_FILE, harness.snapshot.reference_source)
+        files[REFERENCE_FILE] = harness.snapshot.reference_source.encode()
     for bridge in _BRIDGES:
-        source = (
-            (PACKAGE / "execution" / "devices" / f"{bridge}.py")
-            .read_text()
-            .replace("kernelmill.execution.devices.", "bridges.")
+        source = (PACKAGE / f"{bridge}.py").read_bytes()
+        files[f"bridges/{Path(bridge).name}.py"] = re.sub(
+            rb"from kernelmill(\.\w+)*\.(?=\w+ import)", b"from bridges.", source
         )
-        write_atomically(folder / "bridges" / f"{Path(bridge).name}.py", source)
 
     template = jinja2.Template(
         Path(__file__).with_name("repro.py.j2").read_text(), trim_blocks=True, keep_trailing_newline=True
@@ -67,10 +68,8 @@ def write_repro(harness: Harness, finding: Finding, folder: Path, *, interpret: 
         is_late=finding.fault.symptom == "stream",
         calls=200 if not finding.repeatable else 1,
         repr=repr,
-        row_slack=ROW_SLACK,
     )
-    write_atomically(folder / "repro.py", script)
-    return folder / "repro.py"
+    return files | {SCRIPT: script.encode()}
 
 
 def _stored(harness: Harness, drawn: DrawnCase) -> dict[str, Any]:

@@ -7,11 +7,12 @@ from typing import Any
 from kernelmill.errors import KernelFault, OutOfTime
 from kernelmill.execution.worker.handle import Worker
 from kernelmill.spec.case import Case
+from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.cases.layouts import DENSE
 from kernelmill.verify.cases.schedule import SMALL
 from kernelmill.verify.cases.sizes import cost, fits, ladder, resized, scaled_down
 from kernelmill.verify.cases.values import UNIT
-from kernelmill.verify.harness import Harness, Kernel
+from kernelmill.verify.harness import Harness
 from kernelmill.verify.tolerance.allowance import CLEAR_PASS
 from kernelmill.verify.validator import DrawnCase, Validator
 

@@ -11,13 +11,14 @@ from kernelmill.errors import KernelFault, OutOfTime, SpecError
 from kernelmill.execution.worker.handle import Worker
 from kernelmill.records.version import Coverage
 from kernelmill.spec.case import Case
-from kernelmill.verify.cases.schedule import INT32_ELEMENTS, other_paths, schedule, small_case
+from kernelmill.spec.kernel import Kernel
+from kernelmill.spec.loader import spec_path
+from kernelmill.verify.cases.schedule import INT32_ELEMENTS, other_paths, schedule, small_case, still_allowed
 from kernelmill.verify.cases.sizes import cost, fits, resized
 from kernelmill.verify.compile_ahead import compiling_ahead, spare_cores
-from kernelmill.verify.harness import Harness, Kernel
+from kernelmill.verify.harness import Harness
 from kernelmill.verify.oracle.chunks import usable_batch_axes
 from kernelmill.verify.validator import DrawnCase, PassedCall, Validator
-from kernelmill.workspace.plan import spec_path
 
 _STRESS_EVERY = 10
 _FEWEST_FOR_A_BIAS = 8
@@ -30,7 +31,7 @@ class Validation:
         self._harness, self._kernel = harness, kernel
         self._plan = schedule(harness.spec, harness.device.budget, seed)
         self._small = small_case(harness.spec, harness.device.budget)
-        self._kept = [case for case in kept if fits(harness.spec, case, harness.device.budget)]
+        self._kept = still_allowed(harness.spec, kept, harness.device.budget)
         self._passed: list[PassedCall] = []
         self._checks: list[str] = []
         self._not_covered = [*self._plan.not_covered, *harness.device.blind_spots]

@@ -16,18 +16,17 @@ from kernelmill.bundle import module_command
 from kernelmill.errors import KernelmillError, UsageError
 from kernelmill.execution.gpus import jobs_per_gpu
 from kernelmill.execution.host import find_gpus
+from kernelmill.execution.process.address import SUPERVISOR
 from kernelmill.execution.process.supervisor import Supervisor
-from kernelmill.workflow.manifest import MANIFEST, Container, Manifest
+from kernelmill.workflow.manifest import MANIFEST, Manifest
 from kernelmill.workflow.run import Run
-from kernelmill.workspace.container.binds import bind_arguments, node_binds
-from kernelmill.workspace.container.image import runtime
+from kernelmill.workspace.container.binds import IMAGE_PYTHON, Container
 from kernelmill.workspace.layout import Layout, log_of
 from kernelmill.workspace.plan import OP_NAME
 from kernelmill.workspace.settings import Options
 from kernelmill.workspace.turn import join_run
 
 _CHATTER = ("Select jobs to execute", "Execute ", "Finished jobid", "Activating singularity image", "--keep-incomplete")
-_IMAGE_PYTHON = "python3"
 
 
 class Driver:
@@ -55,9 +54,9 @@ class Driver:
                 self._share = join_run()
                 self._manifest = Manifest.read(MANIFEST)
             container, settings = self._manifest.container, self._manifest.settings
-            python = _IMAGE_PYTHON if container else sys.executable
+            python = IMAGE_PYTHON if container else sys.executable
             self._supervisor = Supervisor(python, self._enter(container) if container else [])
-            atexit.register(self._supervisor.close)
+            os.environ[SUPERVISOR] = self._supervisor.address
         self.layout = Layout(settings.device)
         self.environment = str(self.layout.environment(settings.key))
         self.stamp = str(self._run.stamp if self._run else self.layout.stamp)
@@ -143,15 +142,12 @@ class Driver:
         """Has Snakemake run the jobs in the container. Returns the command that runs something else there."""
         from snakemake.settings.types import DeploymentMethod
 
-        if not (program := runtime()):
-            raise UsageError("`apptainer` is not on this node's PATH: load its module, or give --config container=off")
         # The submitting host only renders reports if it has no GPU, and --nv would complain there.
-        with_gpu = self._manifest.settings.kind == "cuda" and (self._gpu or not self._run)
-        flags = [*(["--nv"] if with_gpu else []), *bind_arguments([*container.binds, *node_binds()])]
-        flags += shlex.split(container.flags)
+        with_gpu = self._manifest.settings.kind == "cuda" and bool(self._gpu or not self._run)
+        os.environ.update(container.variables)
         self._workflow.deployment_settings.imply_deployment_method(DeploymentMethod.APPTAINER)
-        self._workflow.deployment_settings.apptainer_args = shlex.join(flags)
-        return [program, "exec", "--home", str(Path.cwd()), *flags, container.image]
+        self._workflow.deployment_settings.apptainer_args = shlex.join(container.arguments(with_gpu=with_gpu))
+        return container.command(with_gpu=with_gpu)
 
     def _share_the_gpu(self) -> None:
         if not (self._gpu and self._gpu.memory_mib):
@@ -180,7 +176,7 @@ class Driver:
 
     def _command(self, python: str) -> str:
         settings = ",".join(f"{name}={value}" for name, value in self._manifest.settings if value is not None)
-        command = [*module_command(python, "kernelmill.workflow.job"), "--settings", settings]
+        command = [*module_command(python, "kernelmill.workflow.rule"), "--settings", settings]
         if self._manifest.settings.kind == "cuda" and len(self._gpus) > 1:
             command += ["--gpus", ",".join(f"{gpu.uuid}={wanted}" for wanted, gpu in self._gpus.items())]
         return shlex.join(command)

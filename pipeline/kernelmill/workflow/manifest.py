@@ -5,10 +5,11 @@ They must not decide again: their node has another GPU than the submitting host,
 
 from typing import Self
 
+from kernelmill.engine.settings import Settings
 from kernelmill.model import Model
 from kernelmill.records.base import Record
+from kernelmill.workspace.container.binds import Container
 from kernelmill.workspace.plan import OpPlan
-from kernelmill.workspace.settings import Settings
 from kernelmill.workspace.turn import FOLDER
 
 MANIFEST = FOLDER / "manifest.json"
@@ -26,12 +27,6 @@ class OpPaths(Model):
         benchmarks = [str(version.records["benchmark"]) for version in op.versions]
         tunings = [str(version.records["tune"]) for version in op.versions if "tune" in version.records]
         return cls(benchmarks=benchmarks, tunings=tunings, **{stage: str(path) for stage, path in op.records.items()})
-
-
-class Container(Model):
-    image: str
-    flags: str  # the user's own, for Apptainer
-    binds: list[str]
 
 
 class Manifest(Record):

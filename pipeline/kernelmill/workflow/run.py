@@ -14,16 +14,15 @@ from kernelmill.records.summary import Summary
 from kernelmill.report.night import close_night, name_of_night, open_night
 from kernelmill.report.render import render_reports, reports_are_current
 from kernelmill.report.terminal import closing_table, night_in_words
-from kernelmill.workflow.focus import Focus
-from kernelmill.workflow.manifest import MANIFEST, Container, Manifest, OpPaths
-from kernelmill.workspace.container.binds import workspace_binds
+from kernelmill.workflow.manifest import MANIFEST, Manifest, OpPaths
+from kernelmill.workspace.container.binds import Container
 from kernelmill.workspace.container.image import build, choose_image
-from kernelmill.workspace.layout import Layout, fault_of, targets_of
+from kernelmill.workspace.layout import Layout, targets_of
 from kernelmill.workspace.plan import Plan, demand_workspace, plan_workspace
 from kernelmill.workspace.repair import repair
-from kernelmill.workspace.retry import judge_again, retry_transient
 from kernelmill.workspace.settings import read_options, settle, unusual
 from kernelmill.workspace.shown import Variant, choose_shown, shown_plan
+from kernelmill.workspace.tidy import tidy
 from kernelmill.workspace.turn import take_turn
 
 _INSIDE = ("APPTAINER_CONTAINER", "KERNELMILL_IMAGE")  # set if Snakemake itself is in a container
@@ -33,7 +32,7 @@ class Run:
     def __init__(
         self, config: Mapping[str, Any], gpu: Gpu | None, *, dry: bool, wants_container: bool, container_flags: str
     ) -> None:
-        self._options, self._gpu, self._focus = read_options(config), gpu, Focus.of_this_run()
+        self._options, self._gpu = read_options(config), gpu
         demand_workspace()
         self._turn = None if dry else take_turn()  # first: what it waits for may change specs/ or build the image
         self._image = choose_image(self._options, demanded=wants_container)
@@ -46,15 +45,14 @@ class Run:
         self._closed_night: Night | None = None
         self.manifest = Manifest(
             settings=self._settings,
-            container=self._image
-            and Container(image=str(self._image.path), flags=container_flags, binds=workspace_binds()),
+            container=self._image and Container.of(self._image.path, container_flags),
             ops={name: OpPaths.of(op) for name, op in self._ops.items()},
         )
         if not dry:
             self._tidy()
         # Reports have fixed names, so a stamp says whether they are current. Without it Snakemake looks further.
         self.stamp = self.plan.layout.stamp
-        is_current = not self._night and reports_are_current(self._shown(), draw=not self._focus)
+        is_current = not self._night and reports_are_current(self._shown())
         if not (is_current and all(map(os.path.exists, self.records))):
             if dry:
                 self.stamp = self.stamp.with_name("outdated")
@@ -64,8 +62,7 @@ class Run:
     @property
     def records(self) -> list[str]:
         """Every one, not just the last of each chain, so that one that was deleted is made again."""
-        wanted = [self._focus.records(op) if self._focus else op.all_records for op in self._ops.values()]
-        paths = [self.plan.environment, *(path for records in wanted for path in records)]
+        paths = [self.plan.environment, *(path for op in self._ops.values() for path in op.all_records)]
         if self._options.targets:
             paths += [targets_of(path) for path in paths if path.name == "write.json"]
         paths += [self.plan.comparison(op, self._night) for op in self._ops] if self._night else []
@@ -93,7 +90,7 @@ class Run:
         """The exit status, if it is not Snakemake's own."""
         if not succeeded:
             with contextlib.suppress(KernelmillError, OSError):  # the error that led here is the one to show
-                render_reports(self._shown(), draw=not (self._focus or interrupted))
+                render_reports(self._shown(), draw=not interrupted)
         if not self._night or interrupted:
             return None
         threshold = self._settings.threshold_percent
@@ -112,48 +109,20 @@ class Run:
     def _tidy(self) -> None:
         for path in repair(self.plan, self._night):
             _say(f"{path} was damaged, and is made again")
-        self._try_again()
-        focus, variant = self._focus, Variant(words=unusual(self._options), machine=self._settings.machine)
-        if focus and focus.version:
-            choose_shown(self.plan, variant, version=f"{focus.op}/{focus.version}")
-        else:
-            choose_shown(self.plan, variant, whole=self._chosen)
-        if self._options.retune:
-            self._forget_tuning()
-        if not self._options.targets:
-            self._forget_failed_targets()
+        for op in self._ops.values():
+            for line in tidy(self.plan.layout, op, op.versions, self._options):
+                _say(line)
+        choose_shown(self.plan, Variant(words=unusual(self._options), machine=self._settings.machine), self._chosen)
         if self._night:
             open_night(self.plan, self._night)
         self.manifest.write(MANIFEST)
-
-    def _try_again(self) -> None:
-        for op in self._ops.values():
-            own = [version for version in op.versions if not self._focus or self._focus.version in (None, version.name)]
-            for name in retry_transient(op, own):
-                _say(f"{op.name} {name} is tried once more, in case the machine was to blame")
-            for version in own if self._focus and self._focus.force else ():
-                judge_again(op, version)
-
-    def _forget_failed_targets(self) -> None:
-        """No job of this run would try them again, so their errors would stay in the reports for good."""
-        for version in (version for op in self._ops.values() for version in op.versions):
-            if (fault := fault_of(targets_of(version.records["write"]))).exists():
-                fault.unlink()
-                self.plan.layout.stamp.unlink(missing_ok=True)
-
-    def _forget_tuning(self) -> None:
-        for op in self._ops.values():
-            for version in op.versions:
-                if "tune" in version.records and not (self._focus and self._focus.version not in (None, version.name)):
-                    self.plan.layout.saved_tuning(op.name, version.name).unlink(missing_ok=True)
-                    version.records["tune"].unlink(missing_ok=True)
 
     def _shown(self) -> Plan:
         return shown_plan(self._settings.device, self._settings.key)
 
     def _choose(self) -> list[str]:
         known = sorted([*self.plan.ops, *self.plan.broken])
-        wanted = [self._focus.op] if self._focus else self._options.ops
+        wanted = self._options.ops
         for name in wanted or ():
             if name not in known:
                 close = difflib.get_close_matches(name, known, n=1) or known or ["none"]

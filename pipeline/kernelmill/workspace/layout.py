@@ -8,10 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-SPECS = Path("specs")
 RESULTS = Path("results")
-SNAPSHOT = "kernel.py"
-TRACE = "trace.ndjson.gz"
 
 
 @dataclass(frozen=True)
@@ -59,16 +56,6 @@ class Layout:
     def conversation(self) -> Path:
         """Where the MCP server stands."""
         return self.results / "_mcp" / "state.json"
-
-    @property
-    def trials(self) -> Path:
-        """A workspace of its own, for trying a version on inputs or a reference that are not the spec's."""
-        return self.results / "_mcp" / "trials"
-
-    @property
-    def export_trials(self) -> Path:
-        """Another, for judging an exported package."""
-        return self.results / "_export"
 
     @property
     def history(self) -> Path:
@@ -126,6 +113,10 @@ class Layout:
     def version_record(self, op: str, version: str, key: str, stage: str) -> Path:
         return self.version_folder(op, version) / key / f"{stage}.json"
 
+    def exported(self, op: str) -> Path:
+        """Where the op's exported code is judged."""
+        return self.results / "_export" / "ops" / op
+
     def home_gpu(self, op: str) -> Path:
         """Holds the UUID of the GPU that times the op, on a host with several."""
         return self.results / op / "_card"
@@ -141,11 +132,6 @@ class Layout:
 def targets_of(record: Path) -> Path:
     """Beside any record of the version. It is made on request, and is no part of the version's verdict."""
     return record.with_name("targets.json")
-
-
-def dependencies_of(record: Path) -> Path:
-    """Lists the other code that the record's job loaded, if there was any."""
-    return record.with_suffix(".loaded")
 
 
 def log_of(record: Path) -> Path:

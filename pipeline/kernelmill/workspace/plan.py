@@ -13,9 +13,9 @@ from kernelmill.files import digest
 from kernelmill.records.op import SelectRecord, SpecRecord, State
 from kernelmill.records.version import stages_for
 from kernelmill.spec.limits import SOURCE_BYTES, larger_than, read_up_to
-from kernelmill.spec.loader import load_spec, spec_file
+from kernelmill.spec.loader import SPECS, load_spec
 from kernelmill.spec.model import REFERENCE_FILE, Spec
-from kernelmill.workspace.layout import SPECS, Layout
+from kernelmill.workspace.layout import Layout
 
 OP_NAME = r"[A-Za-z0-9][A-Za-z0-9_.+-]*"
 _LONGEST_FOLDER_NAME = 255
@@ -28,6 +28,9 @@ class VersionPlan:
     note: str
     content: str  # the file's hash
     records: dict[str, Path]  # by stage
+
+    def read(self) -> bytes:
+        return _read(self.source)
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,7 @@ def plan_op(layout: Layout, environment_key: str, op: str) -> OpPlan:
     notes = {entry.file: entry.note for entry in spec.versions}
     snapshot = SpecRecord(spec=spec.model_copy(update={"versions": []}), reference_source=_reference_source(folder))
     now, own = Surroundings(), layout.op_folder(op)
-    op_key = now.current_key(own, digest(environment_key, spec_key(snapshot)), ["spec"])
+    op_key = now.current_key(own, digest(environment_key, snapshot.key), ["spec"])
 
     versions = []
     for source in version_files(folder, list(notes)):
@@ -120,11 +123,6 @@ def plan_op(layout: Layout, environment_key: str, op: str) -> OpPlan:
     return OpPlan(op, snapshot, versions, {stage: layout.op_record(op, key, stage) for stage, key in keys.items()})
 
 
-def spec_key(snapshot: SpecRecord) -> str:
-    """Depends on what the spec means, not on its comments, its layout or its notes."""
-    return digest(snapshot.spec.model_dump_json(), snapshot.reference_source or "")
-
-
 def version_files(folder: Path, listed: Sequence[str] = ()) -> list[Path]:
     """Those that the spec lists, in its order, then the others with v10 after v9."""
     found = {
@@ -136,10 +134,6 @@ def version_files(folder: Path, listed: Sequence[str] = ()) -> list[Path]:
         found.keys() - set(listed), key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(20), name), name)
     )
     return [found[name] for name in (*listed, *dropped) if name in found]
-
-
-def spec_path(op: str) -> Path:
-    return spec_file(SPECS / op)
 
 
 def read_source(path: Path) -> bytes:

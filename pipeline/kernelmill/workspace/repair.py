@@ -10,8 +10,8 @@ from kernelmill.records.environment import EnvironmentRecord
 from kernelmill.records.night import OpNight
 from kernelmill.records.op import BaselinesRecord, SelectRecord, SpecRecord
 from kernelmill.records.targets import TargetsRecord
-from kernelmill.records.version import RECORD_OF, KeptCase
-from kernelmill.workspace.layout import SNAPSHOT, targets_of
+from kernelmill.records.version import RECORD_OF, SNAPSHOT, KeptCase
+from kernelmill.workspace.layout import targets_of
 from kernelmill.workspace.plan import Plan
 
 _OP_RECORDS: dict[str, type[Record]] = {"spec": SpecRecord, "baselines": BaselinesRecord, "select": SelectRecord}

@@ -9,18 +9,17 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, NonNegativeInt, ValidationError
 
 from kernelmill.bundle import PACKAGE
+from kernelmill.engine.settings import THRESHOLD_PERCENT, Settings, TimerChoice
 from kernelmill.errors import UsageError
 from kernelmill.execution.dependencies import python_path
 from kernelmill.execution.host import INTERPRETER, Gpu, label_of, software
 from kernelmill.files import digest, digest_files
 from kernelmill.model import Model
-from kernelmill.records.environment import MEMORY_GB, DeviceKind
-from kernelmill.records.measurement import Timer
+from kernelmill.records.environment import MEMORY_GB
 
 # The code that can change a record.
 _JUDGE = ("bench/*.py", *(f"{package}/**/*.py" for package in ("engine", "execution", "spec", "verify")))
 _GPU_TIMEOUT_S, _INTERPRETER_TIMEOUT_S = 15, 30  # a hang holds up everyone on a GPU, and for twice this long
-_THRESHOLD_PERCENT = 5.0
 
 # The variables that change compiled code, its arithmetic or its time. One of Triton's counts unless it is known not to.
 _COMPILER_VARIABLES = (
@@ -35,7 +34,6 @@ _HARMLESS_VARIABLES = (
 
 NIGHTLY = "_KERNELMILL_NIGHTLY"  # how --nightly gets here: a second --config would replace the first
 
-TimerChoice = Literal["auto", Timer]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
@@ -65,28 +63,7 @@ class Options(Model):
     targets: bool = False
     retune: bool = False
     nightly: bool = Field(default_factory=lambda: NIGHTLY in os.environ)
-    threshold: Positive = _THRESHOLD_PERCENT
-
-
-class Settings(Model):
-    """As every job gets them."""
-
-    device: str
-    kind: DeviceKind
-    timeout_s: float
-    memory_gb: float = MEMORY_GB
-    seed: int | None = None
-    timer: TimerChoice = "auto"
-    night: str | None = None
-    threshold_percent: float = _THRESHOLD_PERCENT
-    in_image: bool = False
-    machine: str = ""  # a hash of the hardware and the software
-    key: str  # of all that results depend on outside specs/
-
-    @property
-    def reference_timeout_s(self) -> float:
-        """For one import or call of the spec's own code, which also has to run in float64."""
-        return max(4 * self.timeout_s, 20)
+    threshold: Positive = THRESHOLD_PERCENT
 
 
 def read_options(config: Mapping[str, Any]) -> Options:

@@ -3,8 +3,8 @@
 import pytest
 
 from kernelmill.errors import KernelFault
+from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.cases.schedule import small_case
-from kernelmill.verify.harness import Kernel
 from library.harnesses import harness_of
 from support import edited, line_of
 

@@ -5,7 +5,7 @@ import functools
 import re
 
 from kernelmill.execution.devices.chips import CHIPS
-from kernelmill.verify.harness import Kernel
+from kernelmill.spec.kernel import Kernel
 from library.harnesses import harness_of
 
 CHIP = CHIPS["sm_90"]

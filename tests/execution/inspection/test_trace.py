@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from kernelmill.engine.run import _trace
+from kernelmill.engine.tasks.run import _trace
 from kernelmill.execution.devices import open_device
+from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.cases.schedule import small_case
-from kernelmill.verify.harness import Kernel
 from library.harnesses import harness_of
 from support import IMPORTS, line_of
 

@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from kernelmill.errors import KernelFault
-from kernelmill.verify.harness import Kernel
+from kernelmill.spec.kernel import Kernel
 from library.harnesses import harness_of
 from support import ADD
 

@@ -14,10 +14,11 @@ from kernelmill.errors import MachineFault
 from kernelmill.files import digest, digest_files
 
 SUPERVISOR = "_KERNELMILL_SUPERVISOR"  # the variable that names the socket of the run's supervisor
+HOST_PATH = "_KERNELMILL_HOST_PATH"  # the variable that tells a process in the image where the host has its modules
 
 # Variables that take effect while Python, torch or Triton start: each setting of them has a server of its own.
 _READ_AT_IMPORT = (
-    "APPTAINER_CONTAINER", "CUDA_VISIBLE_DEVICES", "HOME", "KERNELMILL_", "LD_", "NVIDIA_TF32_", "PTXAS_", "PYTHON",
+    "APPTAINER_CONTAINER", "CUBLAS", "CUDA_", "HOME", "KERNELMILL_", "LD_", "NVIDIA_TF32_", "PTXAS_", "PYTHON",
     "PYTORCH_", "SLURM_JOB_ID", "TORCH_", "TORCHDYNAMO_", "TORCHINDUCTOR_", "TRITON_",
 )  # fmt: skip
 _READ_AT_USE = ("KERNELMILL_IMAGE_DIR", "KERNELMILL_LOCK_DIR", "TORCHINDUCTOR_CACHE_DIR")
@@ -33,7 +34,7 @@ def private_folder() -> Path:
 
 def supervisor_of(environment: Mapping[str, str]) -> str | None:
     """The supervisor whose run the server ends with. None for a server that stays until it is idle."""
-    confined = "APPTAINER_CONTAINER" in environment or "SLURM_JOB_ID" in environment
+    confined = environment.keys() & {"APPTAINER_CONTAINER", "SLURM_JOB_ID", HOST_PATH}
     return None if "KERNELMILL_IDLE_S" in environment and not confined else environment.get(SUPERVISOR)
 
 

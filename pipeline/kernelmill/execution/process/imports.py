@@ -3,7 +3,6 @@
 Each process appends to one file as it goes, so an import that hangs or crashes is noted too.
 """
 
-import contextlib
 import functools
 import importlib
 import json
@@ -11,8 +10,7 @@ import os
 import pkgutil
 import sys
 import sysconfig
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, FrameType
@@ -31,17 +29,31 @@ _IN_EVERY_KEY = ("numpy", "torch", "triton")
 _STANDARD = (f"{sysconfig.get_path('stdlib')}/", "<frozen ")
 
 
-@contextlib.contextmanager
-def noting_imports(*, in_image: bool) -> Iterator[Callable[[], list[Dependency]]]:
-    """For a job, which has this process to itself. Gives a function that lists what has been loaded so far."""
-    with tempfile.NamedTemporaryFile(dir=private_folder(), suffix=".loaded") as notes:
-        os.environ[_NOTES] = notes.name
-        watch_imports()
-        yield lambda: _condense(Path(notes.name), in_image)
+class Imports:
+    """For a judge: what it and its workers load during each request."""
+
+    def __init__(self) -> None:
+        self._notes = Path.cwd() / "loaded"  # in the folder that is removed after this process
+        self._notes.touch()
+        self._watch = _Watch(str(self._notes))
+        self._watch.install()
+
+    @property
+    def has_loaded_any(self) -> bool:
+        """Into this process."""
+        return bool(self._watch.seen)
+
+    def begin(self) -> None:
+        os.truncate(self._notes, 0)
+        os.environ[_NOTES] = str(self._notes)
+        importlib.invalidate_caches()
+
+    def loaded(self, *, in_image: bool) -> list[Dependency]:
+        return _condense(self._notes, in_image)
 
 
 def watch_imports() -> None:
-    """For the rest of this process, if it belongs to a job."""
+    """For the rest of a worker's life."""
     importlib.invalidate_caches()  # the fork server may be older than a module
     if _NOTES in os.environ:
         _Watch(os.environ[_NOTES]).install()
@@ -57,7 +69,7 @@ class _Watch:
 
     def __init__(self, notes: str) -> None:
         self._notes = os.open(notes, os.O_WRONLY | os.O_APPEND)
-        self._first_path, self._seen = set(sys.path), set[str]()
+        self._first_path, self.seen = set(sys.path), set[str]()
 
     def install(self) -> None:
         sys.meta_path.insert(0, self)
@@ -104,8 +116,8 @@ class _Watch:
 
     def _note_file(self, given: str) -> None:
         path = os.path.normpath(Path.cwd() / given)
-        if path not in self._seen and not is_built_in(path):
-            self._seen.add(path)
+        if path not in self.seen and not is_built_in(path):
+            self.seen.add(path)
             self._note("file", path, "" if _install_folder(path) else content_of(path))  # most will count by version
 
     def _note(self, *fields: Any) -> None:
@@ -121,7 +133,7 @@ class _Watch:
         return frame is not None
 
     def _is_users(self, file: str) -> bool:
-        return not is_built_in(file) and (not _install_folder(file) or os.path.normpath(file) in self._seen)
+        return not is_built_in(file) and (not _install_folder(file) or os.path.normpath(file) in self.seen)
 
 
 def is_built_in(file: str) -> bool:

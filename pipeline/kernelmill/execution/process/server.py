@@ -35,10 +35,9 @@ _PRELOADED = (
     "triton",
     "triton.experimental.gluon",  # Triton imports it at a process's first launch
     "torch._dynamo",
-    "kernelmill.engine.dispatch",
+    "kernelmill.engine.judge",
     "kernelmill.execution.worker.main",
 )
-_IDLE_S = float(os.environ.get("KERNELMILL_IDLE_S", "30"))
 _STDIN = 0
 _LAST_RITES_S = 10
 
@@ -52,7 +51,7 @@ class _Served:
 class Server:
     def __init__(self, listener: socket.socket) -> None:
         self._listener = listener
-        self._address = Path(listener.getsockname())
+        self._address = client.home = Path(listener.getsockname())
         self._children: dict[int, _Served] = {}
         self._woken, self._waker = socket.socketpair()
         self._waker.setblocking(False)
@@ -68,7 +67,7 @@ class Server:
 
     def serve(self) -> None:
         while True:
-            ready = {fd for fd, _ in self._poll.poll(None if self._children else _IDLE_S * 1000)}
+            ready = {fd for fd, _ in self._poll.poll(None if self._children else client.IDLE_S * 1000)}
             if _STDIN in ready:
                 self._end_all()
                 return
@@ -101,8 +100,8 @@ class Server:
             time.sleep(0.01)
 
     def _leave(self) -> None:
-        self._address.unlink(missing_ok=True)
-        self._address.with_suffix(".log").unlink(missing_ok=True)
+        for path in self._address.parent.glob(f"{self._address.stem}.*"):  # its log, and its idle children's sockets
+            path.unlink(missing_ok=True)
 
     def _fork(self) -> None:
         control, _ = self._listener.accept()
@@ -163,9 +162,8 @@ def _live(served: _Served) -> NoReturn:
         os.dup2(output, 2)
         os.close(output)
         os.set_inheritable(channel, False)
-        os.chdir(request["cwd"] or served.scratch)
-        os.environ.clear()
-        os.environ.update(request["environment"])
+        os.chdir(served.scratch)
+        client.adopt_environment(request["environment"])
         pkgutil.resolve_name(request["target"])(Connection(channel))
         status = 0
     except BaseException:

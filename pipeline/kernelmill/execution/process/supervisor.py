@@ -1,10 +1,11 @@
-"""Ties a run's processes on one host to the Snakemake that runs them, so that they end with it, however it ends.
+"""Ties processes to the run or the engine that they serve, so that they end with it, however it ends.
 
-The supervisor is a thread of that Snakemake. Each job holds a connection to it, and each fork server a pipe from it;
-Linux closes both when Snakemake dies. Jobs have the supervisor start their server, because one that a job had started
-would lose its files with that job's container.
+The supervisor is a thread of that process. Each job holds a connection to it, and each fork server a pipe from it;
+Linux closes both when it dies. Jobs have the supervisor start their server, because one that a job had started would
+lose its files with that job's container.
 """
 
+import atexit
 import contextlib
 import json
 import os
@@ -17,7 +18,7 @@ from pathlib import Path
 
 from kernelmill.bundle import module_command
 from kernelmill.errors import MachineFault
-from kernelmill.execution.process.address import SUPERVISOR, private_folder
+from kernelmill.execution.process.address import private_folder
 
 SERVER = "kernelmill.execution.process.server"
 _EXIT_WAIT_S = 15  # a server that is still importing torch does not see its pipe close
@@ -35,7 +36,8 @@ class Supervisor:
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.bind(str(self._address))
         self._listener.listen(1024)
-        os.environ[SUPERVISOR] = str(self._address)
+        self.address = str(self._address)  # for the variable SUPERVISOR
+        atexit.register(self.close)
         threading.Thread(target=self._accept, daemon=True).start()
 
     def dismiss(self) -> None:

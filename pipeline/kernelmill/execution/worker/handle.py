@@ -44,7 +44,7 @@ class Worker:
         self._output, theirs = os.pipe()
         os.set_blocking(self._output, False)
         try:
-            target = "sanitizer:become_sanitized" if load.mode == "sanitize" else "program:serve"
+            target = "sanitizer:become_sanitized" if load.mode == "sanitize" else "main:serve"
             variables = device.worker_variables if load.mode != "compile" else {}
             self._child = Child(f"kernelmill.execution.worker.{target}", theirs, variables=variables)
         finally:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from kernelmill.errors import SpecError
 from kernelmill.execution.devices.base import Budget
 from kernelmill.spec.case import Case
 from kernelmill.spec.inputs import Choice, DType
+from kernelmill.spec.loader import spec_path
 from kernelmill.spec.model import Spec
 from kernelmill.verify.cases.layouts import layouts_of
 from kernelmill.verify.cases.sizes import (
@@ -29,7 +30,6 @@ from kernelmill.verify.cases.sizes import (
     short_ladder,
 )
 from kernelmill.verify.cases.values import ranges_of
-from kernelmill.workspace.plan import spec_path
 
 SMALL = Budget(elements=4096, volume=2**17, rows=40)
 INT32_ELEMENTS = 2**31
@@ -41,6 +41,7 @@ _MANY_ROWS = 65537
 _ORDINARY_ELEMENTS = 2**21  # more than this finds nothing that the workloads and the stated limits would not
 _BATCHES: tuple[list[int], ...] = ([], [3], [2, 3], [1, 2])
 _DRAWS = 24
+_MOST_REPLAYED = 32
 
 _Factor = tuple[str, str]  # a field of Case, and the input within it
 _Ladders = dict[str, list[int]]
@@ -115,6 +116,22 @@ def schedule(spec: Spec, budget: Budget, seed: int) -> Schedule:
     plan.generated = sorted(filter(None, drawn), key=lambda case: cost(spec, case).elements)
     plan.tall = _tall(spec, ordinary, rng)
     return plan
+
+
+def still_allowed(spec: Spec, kept: Sequence[Case], budget: Budget) -> list[Case]:
+    """The first of the cases that were failed before, as far as the spec has not changed under them."""
+
+    def is_allowed(case: Case) -> bool:
+        return (
+            (set(case.axes), set(case.scalars)) == (set(spec.limits), set(spec.varying))
+            and (spec.batched or not case.batch)
+            and all(name in spec.tensors and at in ranges_of(spec.tensors[name]) for name, at in case.ranges.items())
+            and all(name in spec.tensors and at in layouts_of(spec, name) for name, at in case.layouts.items())
+            and all(size <= spec.largest(axis) for axis, size in case.axes.items())
+            and fits(spec, case, budget)
+        )
+
+    return list(filter(is_allowed, kept))[:_MOST_REPLAYED]
 
 
 def other_paths(spec: Spec, case: Case) -> Iterator[Case]:

@@ -10,10 +10,10 @@ from kernelmill.errors import SpecError
 from kernelmill.spec.case import Case
 from kernelmill.spec.expression import names_in
 from kernelmill.spec.inputs import BATCH
+from kernelmill.spec.loader import spec_path
 from kernelmill.spec.model import Spec
 from kernelmill.verify.cases.sizes import resized
 from kernelmill.verify.oracle.reference import Inputs, Outline, Reference
-from kernelmill.workspace.plan import spec_path
 
 CHUNK_ELEMENTS = 2**24
 

@@ -23,11 +23,10 @@ from kernelmill.records.op import SpecRecord
 from kernelmill.spec.case import Case
 from kernelmill.spec.expression import evaluate
 from kernelmill.spec.inputs import Index, TensorInput
+from kernelmill.spec.loader import SPECS, spec_path
 from kernelmill.spec.model import REFERENCE_FILE
 from kernelmill.verify.cases import values
 from kernelmill.verify.oracle import constants
-from kernelmill.workspace.layout import SPECS
-from kernelmill.workspace.plan import spec_path
 
 Inputs = dict[str, Any]
 

@@ -1,18 +1,49 @@
 """What has to be bound into the container. Apptainer binds the working directory by itself, and little else."""
 
 import os
+import shlex
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Self
 
 from kernelmill.bundle import PACKAGE
+from kernelmill.errors import UsageError
 from kernelmill.execution.host import lock_folder
-from kernelmill.execution.process.address import private_folder
-from kernelmill.workspace.layout import SPECS
+from kernelmill.execution.process.address import HOST_PATH, private_folder
+from kernelmill.model import Model
+from kernelmill.spec.loader import SPECS
+from kernelmill.workspace.container.image import runtime
+
+IMAGE_PYTHON = "python3"
 
 _CACHES = ("TRITON_CACHE_DIR", "TRITON_HOME", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH", "PYTHONPYCACHEPREFIX")
 _MOST_HOPS = 40
 _SHALLOW = 3  # parts of a path such as /usr/lib, which would hide the image's own
+
+
+class Container(Model):
+    image: str
+    flags: str = ""  # the user's own, for Apptainer
+    binds: list[str]
+
+    @classmethod
+    def of(cls, image: Path, flags: str = "") -> Self:
+        return cls(image=str(image), flags=flags, binds=workspace_binds())
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {HOST_PATH: ""}
+
+    def arguments(self, *, with_gpu: bool) -> list[str]:
+        """Apptainer's, on this host."""
+        return [*["--nv"] * with_gpu, *bind_arguments([*self.binds, *node_binds()]), *shlex.split(self.flags)]
+
+    def command(self, *, with_gpu: bool) -> list[str]:
+        """What stands before a command to run it in the container."""
+        if not (program := runtime()):
+            raise UsageError("`apptainer` is not on this node's PATH: load its module, or give --config container=off")
+        return [program, "exec", "--home", str(Path.cwd()), *self.arguments(with_gpu=with_gpu), self.image]
 
 
 def workspace_binds() -> list[str]:

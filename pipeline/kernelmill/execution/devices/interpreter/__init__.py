@@ -30,6 +30,8 @@ _NEEDS_GPU = (
 # A launch or a warmup gives the compiled kernel, which has these. The interpreter gives None.
 _OF_COMPILED_KERNELS = ("_init_handles", "asm", "metadata", "n_regs", "n_spills")
 
+_descriptors: dict[int, int] = {}  # of shared memory, by its address
+
 
 class InterpreterDevice(Device):
     kind = "interpreter"
@@ -56,7 +58,12 @@ class InterpreterDevice(Device):
         descriptor = os.memfd_create("kernelmill")
         os.ftruncate(descriptor, size)
         handle = f"/proc/{os.getpid()}/fd/{descriptor}"
-        return self.attach(handle, size), handle
+        shared = self.attach(handle, size)
+        _descriptors[shared.data_ptr()] = descriptor
+        return shared, handle
+
+    def unshare(self, memory: torch.Tensor) -> None:
+        os.close(_descriptors.pop(memory.data_ptr()))
 
     def attach(self, handle: str, size: int) -> torch.Tensor:
         with Path(handle).open("r+b") as file:

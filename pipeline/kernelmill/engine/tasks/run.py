@@ -1,50 +1,45 @@
 """Imports a version and calls it once, on a small case, under a trace. `validate` will say whether it was right."""
 
 import contextlib
-from pathlib import Path
 
-from kernelmill.engine.job import Job
-from kernelmill.engine.verdicts import Facts, decide, kernel_of
+from kernelmill.engine.tasks.verdicts import Facts, decide
 from kernelmill.errors import KernelFault, OutOfTime
 from kernelmill.execution.cuda_cpp import is_cuda_cpp, needs_of
-from kernelmill.files import write_atomically
-from kernelmill.records.version import RunRecord, WriteRecord
+from kernelmill.records.version import RunRecord
 from kernelmill.spec.case import Case
+from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.cases.schedule import small_case
-from kernelmill.verify.harness import Harness, Kernel
-from kernelmill.workspace.layout import TRACE
+from kernelmill.verify.harness import Harness
+
+_TRACE = "trace.ndjson.gz"
 
 
-def run_version(job: Job) -> tuple[RunRecord, str]:
-    written = WriteRecord.read(job.after[0])
-
-    def work(harness: Harness, facts: Facts) -> None:
-        kernel = kernel_of(written.version, job.output)
+def run_kernel(harness: Harness, kernel: Kernel, requires: str | None) -> RunRecord:
+    def work(facts: Facts) -> None:
         if is_cuda_cpp(kernel.source) and not harness.device.compiles:
             raise KernelFault("needs-gpu", "CUDA C++ cannot be interpreted")
-        for lack in filter(None, map(harness.device.lacks, needs_of(kernel.source, written.requires))):
+        for lack in filter(None, map(harness.device.lacks, needs_of(kernel.source, requires))):
             raise KernelFault("unsupported", lack)
-        case, path = small_case(harness.spec, harness.device.budget), job.output.with_name(TRACE)
+        case = small_case(harness.spec, harness.device.budget)
         facts["call"] = harness.describe(case)
         if harness.device.compiles:
             # The fault may be the tracer's, so only a plain call counts. Held alone, the GPU is on a second try.
             traced = (
                 {"untraced": "its first call did not finish"}
                 if harness.device.lock.is_held
-                else _trace(harness, kernel, case, path)
+                else _trace(harness, kernel, case)
             )
             if "untraced" in traced:
                 _launch(harness, kernel, case)
         else:
             _launch(harness, kernel, case)
-            traced = _trace(harness, kernel, case, path)
+            traced = _trace(harness, kernel, case)
             if "untraced" in traced:  # what the compiler refuses would not have run on a GPU
                 with harness.kernel(kernel, "compile") as compiler:
                     harness.compile(compiler, case)
         facts.update(traced)
 
-    record = decide(job, written, RunRecord, work)
-    return record, record.in_words
+    return decide(harness, kernel, RunRecord, work)
 
 
 def _launch(harness: Harness, kernel: Kernel, case: Case) -> None:
@@ -56,7 +51,7 @@ def _launch(harness: Harness, kernel: Kernel, case: Case) -> None:
             raise
 
 
-def _trace(harness: Harness, kernel: Kernel, case: Case, path: Path) -> Facts:
+def _trace(harness: Harness, kernel: Kernel, case: Case) -> Facts:
     """Of a launch; without a GPU, of the compile. Raises only for a timeout on a GPU, which is tried again anyway."""
     try:
         with harness.kernel(kernel, "launch" if harness.device.compiles else "compile", traced=True) as worker:
@@ -70,5 +65,5 @@ def _trace(harness: Harness, kernel: Kernel, case: Case, path: Path) -> Facts:
             raise
         return {"untraced": fault.reason}
     if trace:
-        write_atomically(path, trace)
-    return {"trace": str(path) if trace else None}
+        harness.files[_TRACE] = trace
+    return {"trace": _TRACE if trace else None}

@@ -1,46 +1,35 @@
 """Times the leaders and the baselines again in turns, and names the best once an op has enough distinct versions."""
 
-import contextlib
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
 
 from kernelmill.bench.comparison import Contender
 from kernelmill.bench.contenders import baseline_contender, time_together, version_contender
 from kernelmill.bench.ranking import Costs, costs_of, front_among, leaders, rank, scores
-from kernelmill.engine.baselines import why_absent
-from kernelmill.engine.job import Job
-from kernelmill.engine.verdicts import harness_for, kernel_of
-from kernelmill.errors import KernelmillError
+from kernelmill.engine.tasks.baselines import why_absent
+from kernelmill.engine.values import Version
 from kernelmill.files import digest
 from kernelmill.records.measurement import Timing
 from kernelmill.records.op import VERSIONS_NEEDED, BaselinesRecord, LateFailure, SelectRecord
-from kernelmill.records.summary import Summary
-from kernelmill.records.version import BenchmarkRecord, RunRecord, WriteRecord
+from kernelmill.records.version import WriteRecord
 from kernelmill.verify.harness import Harness
 
 Timings = dict[str, dict[int, Timing]]
 
 
-@dataclass(frozen=True)
-class _Entrant:
-    path: Path
-    benchmark: BenchmarkRecord
-
-    @property
-    def identity(self) -> str:
-        return f"{self.path} {self.benchmark.created}"
-
-
-def select_best(job: Job) -> tuple[SelectRecord, str]:
-    harness = harness_for(job)
-    entrants = [_Entrant(path, BenchmarkRecord.read(path)) for path in job.after[1:]]
-    holder = _holder(job) if harness.device.has_clock else None
-    final = _Final(harness, job, sorted(entrants, key=lambda entrant: _precedence(entrant, holder)))
+def select_best(
+    harness: Harness,
+    entrants: Sequence[Version],
+    baselines: BaselinesRecord,
+    last: SelectRecord | None,
+    best: str | None,
+) -> SelectRecord:
+    holder = best if harness.device.has_clock else None
+    final = _Final(harness, last, sorted(entrants, key=lambda entrant: _precedence(entrant, holder)))
     if harness.device.has_clock:
-        final.hold()
+        final.hold(baselines)
     ranking = rank(final.costs, final.weights, final.leaders)
     missing = _missing(entrants, any_passed=bool(ranking))
-    record = SelectRecord(
+    return SelectRecord(
         op=harness.spec.op,
         state="end" if not missing else "write" if entrants else "start",
         basis="time" if harness.device.has_clock else "traffic",
@@ -55,16 +44,13 @@ def select_best(job: Job) -> tuple[SelectRecord, str]:
         failures=final.failures,
         contest=final.key,
     )
-    ties = f", tied with {', '.join(record.tied)}" if record.tied else ""
-    return record, missing or f"{record.best} is best by {record.basis}{ties}"
 
 
 class _Final:
     """The versions that passed, and what comes of timing them again."""
 
-    def __init__(self, harness: Harness, job: Job, entrants: list[_Entrant]) -> None:
-        self._harness, self._job = harness, job
-        self._last = _last_selection(job) if harness.device.has_clock else None
+    def __init__(self, harness: Harness, last: SelectRecord | None, entrants: list[Version]) -> None:
+        self._harness, self._last = harness, last
         self._field = {entrant.benchmark.version: entrant for entrant in entrants if entrant.benchmark.passed}
         self.weights = [workload.weight for workload in harness.spec.workloads]
         self.leaders: list[str] = []
@@ -78,14 +64,13 @@ class _Final:
     def costs(self) -> Costs:
         return {name: costs_of(entrant.benchmark, self.retimed.get(name, {})) for name, entrant in self._field.items()}
 
-    def hold(self) -> None:
+    def hold(self, earlier: BaselinesRecord) -> None:
         for name, entrant in list(self._field.items()):
             failure = self._last.failures.get(name) if self._last else None
             if failure and failure.benchmark == entrant.identity:  # or a rare fault would pass on a later try
                 self._drop(name, failure)
             elif not all(map(self._harness.can_compare, entrant.benchmark.timings.values())):
                 self._time([self._contender(name)])
-        earlier = BaselinesRecord.read(self._job.after[0])
         while self._field and not self.key:
             chosen = leaders(self.costs, self.weights)
             key = digest(str(earlier.created), *sorted(self._field[name].identity for name in chosen))
@@ -98,7 +83,7 @@ class _Final:
     def _contender(self, name: str) -> Contender:
         entrant = self._field[name]
         timed = entrant.benchmark
-        return version_contender(self._harness, kernel_of(name, entrant.path), timed.timings, timed.configs)
+        return version_contender(self._harness, entrant.kernel, timed.timings, timed.configs)
 
     def _time(self, contenders: list[Contender]) -> None:
         time_together(self._harness, contenders)
@@ -134,31 +119,16 @@ class _Final:
         return True
 
 
-def _last_selection(job: Job) -> SelectRecord | None:
-    with contextlib.suppress(KernelmillError, OSError):
-        if paths := list(job.output.parents[1].glob(f"*/{job.output.name}")):
-            return SelectRecord.read(max(paths, key=lambda path: path.stat().st_mtime))
-    return None
-
-
-def _holder(job: Job) -> str | None:
-    """The best that the summary names now."""
-    with contextlib.suppress(KernelmillError, KeyError):
-        if job.op and (summary := Summary.read_if_present(job.layout.summary_json)):
-            return summary.ops[job.op].best
-    return None
-
-
-def _precedence(entrant: _Entrant, holder: str | None) -> tuple[bool, int, int]:
+def _precedence(entrant: Version, holder: str | None) -> tuple[bool, int, int]:
     """Who wins a tie: the holder; without a GPU, fewer spilled bytes, then fewer launches; then the earlier version."""
     traffic = entrant.benchmark.traffic.values()
     spilled = sum(kernel.spilled_bytes for counted in traffic for kernel in counted.compiled)
     return entrant.benchmark.version != holder, spilled, sum(counted.launches for counted in traffic)
 
 
-def _missing(entrants: list[_Entrant], *, any_passed: bool) -> str | None:
-    ran = [entrant.path for entrant in entrants if RunRecord.read(entrant.path.with_name("run.json")).passed]
-    distinct = len({WriteRecord.read(path.with_name("write.json")).structure for path in ran})
+def _missing(entrants: Sequence[Version], *, any_passed: bool) -> str | None:
+    written = [entrant.records["write"] for entrant in entrants if entrant.records["run"].passed]
+    distinct = len({record.structure for record in written if isinstance(record, WriteRecord)})
     needs = []
     if (more := VERSIONS_NEEDED - distinct) > 0:
         versions = "version that runs" if more == 1 else "versions that run"

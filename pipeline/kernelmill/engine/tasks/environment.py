@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from kernelmill.bench.ceilings import measure_ceilings
-from kernelmill.engine.job import Job
+from kernelmill.engine.settings import Settings
 from kernelmill.errors import KernelFault, MachineFault, UsageError
 from kernelmill.execution.devices import open_device
 from kernelmill.execution.devices.base import Condition, Device
@@ -33,8 +33,8 @@ def solve(x, index):
 _INSIDE, _OUTSIDE = 3, 5
 
 
-def probe_environment(job: Job) -> tuple[EnvironmentRecord, str]:
-    device, label = open_device(job.settings.kind), job.settings.device
+def probe_environment(settings: Settings) -> EnvironmentRecord:
+    device, label = open_device(settings.kind), settings.device
     platform = device.platform()
     if label.startswith("nvidia") and not f"{label_of(platform.name)}-".startswith(f"{label}-"):
         raise UsageError(
@@ -52,22 +52,20 @@ def probe_environment(job: Job) -> tuple[EnvironmentRecord, str]:
     timer: Timer = "cupti"
     if device.has_clock:
         with device.lock.exclusive():
-            without_cupti = "timer=events" if job.settings.timer == "events" else _cupti_trouble(device)
-            if without_cupti and job.settings.timer == "cupti":
+            without_cupti = "timer=events" if settings.timer == "events" else _cupti_trouble(device)
+            if without_cupti and settings.timer == "cupti":
                 raise MachineFault(f"timer=cupti, but {without_cupti}")
             timer = "events" if without_cupti else "cupti"
             ceilings = measure_ceilings(device, timer)
-    record = EnvironmentRecord(
-        timeout_s=job.settings.timeout_s,
-        memory_gb=job.settings.memory_gb,
+    return EnvironmentRecord(
+        timeout_s=settings.timeout_s,
+        memory_gb=settings.memory_gb,
         platform=platform,
         ceilings=ceilings,
         timer=timer,
         without_cupti=without_cupti,
         without_sanitizer=_sanitizer_trouble(device) if device.has_clock else "it needs a GPU",
     )
-    fallback = f"; timing with CUDA events ({without_cupti})" if without_cupti else ""
-    return record, f"{platform.name}, torch {platform.torch}, Triton {platform.triton}{fallback}"
 
 
 def _cupti_trouble(device: Device) -> str | None:

@@ -1,7 +1,5 @@
 """Compiles a version for GPUs that are not there. Nothing runs, and no verdict depends on it."""
 
-from kernelmill.engine.job import Job
-from kernelmill.engine.verdicts import harness_for, kernel_of, retrying_alone
 from kernelmill.errors import KernelFault
 from kernelmill.execution.cuda_cpp import needs_more_than_triton, needs_of
 from kernelmill.execution.devices.base import misfit
@@ -9,15 +7,14 @@ from kernelmill.execution.devices.chips import CHIPS
 from kernelmill.records.measurement import Chip, CompiledKernel
 from kernelmill.records.targets import Build, TargetsRecord
 from kernelmill.records.version import WriteRecord
-from kernelmill.verify.harness import Harness, Kernel
+from kernelmill.spec.kernel import Kernel
+from kernelmill.verify.harness import Harness
+from kernelmill.verify.retry import retrying_alone
 
 
-def compile_for_targets(job: Job) -> tuple[TargetsRecord, str]:
-    written, harness = WriteRecord.read(job.after[0]), harness_for(job)
-    kernel = kernel_of(written.version, job.output)
+def compile_for_targets(harness: Harness, kernel: Kernel, written: WriteRecord) -> TargetsRecord:
     builds = {target: _build(harness, kernel, written, chip) for target, chip in CHIPS.items()}
-    record = TargetsRecord(op=written.op, version=written.version, builds=builds)
-    return record, "compiled, not run: " + ", ".join(f"{target} {build.outcome}" for target, build in builds.items())
+    return TargetsRecord(op=written.op, version=written.version, builds=builds)
 
 
 def _build(harness: Harness, kernel: Kernel, written: WriteRecord, chip: Chip) -> Build:

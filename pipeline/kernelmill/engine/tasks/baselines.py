@@ -1,34 +1,30 @@
 """Times eager torch, torch.compile and the spec's own baselines, and works out each workload's floor."""
 
-
+from kernelmill.bench.comparison import least_work
 from kernelmill.bench.contenders import baseline_contender, time_together
-from kernelmill.engine.job import Job
-from kernelmill.engine.verdicts import harness_for
 from kernelmill.errors import KernelFault
 from kernelmill.records.op import BaselinesRecord
 from kernelmill.spec.model import BUILT_IN_BASELINES
 from kernelmill.verify.cases.sizes import fits
+from kernelmill.verify.harness import Harness
 
 
-def time_baselines(job: Job) -> tuple[BaselinesRecord, str]:
-    harness = harness_for(job)
+def time_baselines(harness: Harness) -> BaselinesRecord:
     spec = harness.spec
     if not harness.device.has_clock:
-        return BaselinesRecord(op=spec.op), "none without a GPU"
+        return BaselinesRecord(op=spec.op)
     cases = {index: case for index, case in enumerate(spec.workload_cases) if fits(spec, case, harness.device.budget)}
     contenders = [baseline_contender(harness, name, cases) for name in (*BUILT_IN_BASELINES, *spec.baselines)]
     time_together(harness, contenders)
     timed = [contender for contender in contenders if not contender.fault]
-    record = BaselinesRecord(
+    return BaselinesRecord(
         op=spec.op,
-        work={index: harness.work(case) for index, case in cases.items()},
+        work={index: least_work(harness, case) for index, case in cases.items()},
         timings={contender.name: contender.timings for contender in timed},
         precision={contender.name: contender.precision for contender in timed},
         inexact={contender.name: contender.objection for contender in timed if contender.objection},
         absent={contender.name: why_absent(contender.fault) for contender in contenders if contender.fault},
     )
-    absences = [f"no {name}: {why}" for name, why in record.absent.items()]
-    return record, "; ".join([f"timed {', '.join(record.timings) or 'none'}", *absences])
 
 
 def why_absent(fault: KernelFault) -> str:

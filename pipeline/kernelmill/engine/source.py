@@ -1,4 +1,4 @@
-"""Snapshots a version's file, and checks that it parses and defines `solve`. Imports no torch."""
+"""Checks that a kernel file parses and defines `solve`, without running it."""
 
 import ast
 import codecs
@@ -7,28 +7,19 @@ import symtable
 from importlib.util import decode_source
 from typing import Any, TypeGuard
 
-from kernelmill.engine.job import Job
+from kernelmill.engine.structure import structure_of
 from kernelmill.errors import KernelFault
-from kernelmill.files import digest, write_atomically
 from kernelmill.records.version import WriteRecord
+from kernelmill.spec.kernel import Kernel
 from kernelmill.spec.limits import SOURCE_BYTES, larger_than
-from kernelmill.workspace.layout import SNAPSHOT
-from kernelmill.workspace.plan import read_source
-from kernelmill.workspace.structure import structure_of
 
 
-def write_version(job: Job) -> tuple[WriteRecord, str]:
-    version = job.planned_version()
-    source = read_source(version.source)
-    if digest(source) != version.content:
-        raise job.changed()
-    write_atomically(job.output.with_name(SNAPSHOT), source)
-    known = {"op": job.op, "version": version.name, "sha256": hashlib.sha256(source).hexdigest()}
+def inspect_kernel(op: str, kernel: Kernel) -> WriteRecord:
+    known = {"op": op, "version": kernel.version, "sha256": hashlib.sha256(kernel.source).hexdigest()}
     try:
-        record = WriteRecord(**known, **inspect_source(source, version.source.name))
+        return WriteRecord(**known, **inspect_source(kernel.source, kernel.file))
     except KernelFault as fault:
-        record = WriteRecord.rejecting(fault, **known)
-    return record, record.in_words
+        return WriteRecord.rejecting(fault, **known)
 
 
 def inspect_source(source: bytes, file: str) -> dict[str, Any]:

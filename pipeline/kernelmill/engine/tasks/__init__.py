@@ -1,0 +1,1 @@
+"""What a judge does for each request of the engine: values in, a record out."""

@@ -1,0 +1,67 @@
+"""Makes one op's records in this process, as the rules would. `check` and the MCP server work this way."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from kernelmill.engine import Engine
+from kernelmill.errors import MachineFault
+from kernelmill.workflow.job import Job
+from kernelmill.workflow.perform import perform
+from kernelmill.workspace.layout import Layout, targets_of
+from kernelmill.workspace.plan import OpPlan, VersionPlan
+from kernelmill.workspace.turn import only_one
+
+_TRIES = 3  # as in the default profile
+
+
+class DirectRun:
+    """The caller holds the op's turn. `say` gets each job's line."""
+
+    def __init__(self, engine: Engine, gpus: Mapping[str, str], say: Callable[[str], None]) -> None:
+        self._engine, self._gpus, self._say = engine, gpus, say
+        self._environment = Layout(engine.settings.device).environment(engine.settings.key)
+
+    def prepare(self, op: OpPlan | None) -> None:
+        with only_one("environment"):
+            self._make(Job(stage="environment", settings=self._engine.settings, output=self._environment))
+        if op:
+            self._make(self._job(op, op.records["spec"]), self._environment)
+
+    def advance(self, op: OpPlan, version: VersionPlan, last: str) -> None:
+        """Takes the version through its stages, up to the `last`."""
+        stages, paths = list(version.records), list(version.records.values())
+        for at, path in enumerate(paths[: stages.index(last) + 1]):
+            after = paths[stages.index("validate") : at] if path.stem == "benchmark" else paths[max(at - 1, 0) : at]
+            self._make(self._job(op, path, *after), op.records["spec"])
+
+    def compile_for_targets(self, op: OpPlan, version: VersionPlan) -> None:
+        self._make(self._job(op, targets_of(version.records["write"]), version.records["write"]))
+
+    def finish(self, op: OpPlan) -> None:
+        """The best is chosen only if no version is waiting."""
+        self._make(self._job(op, op.records["baselines"]), op.records["spec"])
+        if all(path.exists() for version in op.versions for path in version.records.values()):
+            benchmarks = [version.records["benchmark"] for version in op.versions]
+            self._make(self._job(op, op.records["select"], op.records["baselines"], *benchmarks))
+
+    def _job(self, op: OpPlan, output: Path, *after: Path) -> Job:
+        spec = None if output.stem in ("spec", "write") else op.records["spec"]
+        settings = self._engine.settings
+        return Job(stage=output.stem, settings=settings, output=output, op=op.name, spec=spec, after=after)
+
+    def _make(self, job: Job, *more_inputs: Path) -> None:
+        if not is_due(job, *more_inputs):
+            return
+        job.output.unlink(missing_ok=True)
+        for _ in range(_TRIES - 1):
+            with contextlib.suppress(MachineFault):
+                return self._say(perform(job, self._engine, self._gpus))
+        self._say(perform(job, self._engine, self._gpus))
+
+
+def is_due(job: Job, *more_inputs: Path) -> bool:
+    """By Snakemake's rule: its record is missing, or older than one that it builds on."""
+    if not job.output.exists():
+        return True
+    return any(path.stat().st_mtime_ns > job.output.stat().st_mtime_ns for path in (*job.after, *more_inputs))
