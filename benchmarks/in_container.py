@@ -13,7 +13,7 @@ from pathlib import Path
 from tabulate import tabulate
 from workspaces import platform_of, run, summary_of, with_ops
 
-from kernelmill.bench.phrases import sizes
+from kernelmill.benchmark.phrases import sizes
 from kernelmill.records.summary import Summary
 
 LIMIT = 0.02

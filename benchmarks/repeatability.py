@@ -26,7 +26,7 @@ import triton.testing
 from tabulate import tabulate
 from workspaces import platform_of, run, summary_of, with_ops
 
-from kernelmill.bench.phrases import sizes
+from kernelmill.benchmark.phrases import sizes
 from kernelmill.execution.devices import open_device
 from kernelmill.records.summary import WorkloadSummary
 from kernelmill.records.version import BenchmarkRecord

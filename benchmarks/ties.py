@@ -15,8 +15,8 @@ from judge_rates import library, probe
 from padded_add import padded_add
 from tabulate import tabulate
 
-from kernelmill.bench.contenders import time_together, version_contender
-from kernelmill.bench.ranking import cost_of
+from kernelmill.benchmark.contenders import time_together, version_contender
+from kernelmill.benchmark.ranking import cost_of
 from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.harness import Harness
 

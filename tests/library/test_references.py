@@ -7,7 +7,7 @@ import runpy
 import pytest
 import torch
 
-from kernelmill.bench.contenders import baseline_contender, time_together
+from kernelmill.benchmark.contenders import baseline_contender, time_together
 from library.harnesses import SPECS, harness_of
 from stand_in import stand_in_gpu
 from support import StandIns

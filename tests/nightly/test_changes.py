@@ -1,6 +1,6 @@
 import pytest
 
-from kernelmill.bench.changes import compare, direction
+from kernelmill.benchmark.changes import compare, direction
 from kernelmill.records.night import Figure, OpNight, VersionNight
 
 

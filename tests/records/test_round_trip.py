@@ -10,6 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel, JsonValue, ValidationError
 
+from kernelmill.failures import KINDS as CODES
+from kernelmill.failures import Failure
 from kernelmill.records.conversation import Conversation
 from kernelmill.records.environment import EnvironmentRecord
 from kernelmill.records.night import Night, OpNight
@@ -32,6 +34,9 @@ KINDS = [
 PLAIN = {
     JsonValue: VALUES,
     float: st.floats(min_value=0, exclude_min=True),
+    Failure: st.builds(
+        Failure, st.sampled_from(list(CODES)), st.text(), got=st.floats(allow_nan=False), expected=st.integers()
+    ),
     datetime: st.datetimes(timezones=st.just(UTC)),
 }
 

@@ -8,6 +8,7 @@ import sys
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from kernelmill.files import write_atomically
 from kernelmill.records.listing import Listing
 from kernelmill.records.measurement import CompiledKernel
 from kernelmill.records.summary import Finding
@@ -46,7 +47,8 @@ def plan(workspace, monkeypatch):
     timed = plan.ops["add"].versions[0].records["benchmark"]
     kernel = CompiledKernel(name="kernel", registers=37, spilled_bytes=0, shared_bytes=0, key="k")
     BenchmarkRecord.read(timed).model_copy(update={"compiled": {0: [kernel]}}).write(timed)
-    Listing(stages=STAGES).write(timed, "k")
+    for name, content in Listing(stages=STAGES).as_file("k").items():
+        write_atomically(timed.parent / name, content)
     RunRecord(
         op="failing",
         version="v1",

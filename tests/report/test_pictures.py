@@ -127,7 +127,7 @@ def test_a_render_that_does_not_draw_removes_what_is_out_of_date_and_leaves_it_t
     render_reports(plan, draw=False)
     assert shown(plan) == {"other.progress.svg", "other.workloads.svg"} and len(drawn) == len(ALL)
     assert "the next `kernelmill run` draws it" in workspace.report("summary.md")
-    assert reports_are_current(plan, draw=False) and not reports_are_current(plan)
+    assert plan.layout.stamp.exists() and not reports_are_current(plan)
     render_reports(plan)
     assert shown(plan) == ALL
 

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 
 import jsonschema
 import pytest
@@ -75,10 +76,10 @@ def test_an_editor_finds_it_from_each_new_spec(tmp_path, monkeypatch):
         path = tmp_path / "specs" / op / "spec.yaml"
         assert load_spec(path.parent) and faults(path.read_text()) == []
         (link,) = re.findall(r"^# yaml-language-server: \$schema=(\S+)$", path.read_text(), re.MULTILINE)
-        return json.loads((path.parent / link).read_text())
+        return {key: part for key, part in json.loads((path.parent / link).read_text()).items() if key != "$comment"}
 
     init(tmp_path)
     assert schema_of("vector_add") == VALIDATOR.schema
-    (tmp_path / "spec.schema.json").write_text("{}")
+    shutil.copyfile(CHECKOUT / "tests/records/schema_of_0.1.json", tmp_path / "spec.schema.json")
     monkeypatch.chdir(tmp_path)
     assert [schema_of(new_op(name).op) for name in ("softmax", "silu")] == [VALIDATOR.schema] * 2

@@ -16,7 +16,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from kernelmill.bench import ceilings, sampling
+from kernelmill.benchmark import ceilings, sampling
 from kernelmill.errors import MachineFault
 from kernelmill.execution import devices
 from kernelmill.execution.devices.instruments import Instruments, Round

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from kernelmill.bench.comparison import Comparison
+from kernelmill.benchmark.comparison import Comparison
 from kernelmill.engine import Engine, judge
 from kernelmill.engine.settings import Settings
 from kernelmill.engine.values import Request

@@ -35,7 +35,7 @@ def test_the_key_follows_driver_libraries_limit_and_judge(monkeypatch, tmp_path)
     keys.append(settled(H200).key)
     monkeypatch.setattr(settings, "PACKAGE", shutil.copytree(PACKAGE, tmp_path / "copy"))
     assert settled(H200, ops="a,b", strict=True).key == keys[-1]
-    (tmp_path / "copy/judge/tolerance.py").write_text("NOISE_LIMIT = 1")
+    (tmp_path / "copy/verify/tolerance/compare.py").write_text("NOISE_LIMIT = 1")
     assert len({*keys, settled(H200).key}) == 5
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from kernelmill.authoring import knowledge
 from kernelmill.authoring.figures import Figures, figures_of
-from kernelmill.bench.diagnosis.findings import AT_THE_FLOOR
-from kernelmill.bench.ranking import rank
+from kernelmill.benchmark.diagnosis.findings import AT_THE_FLOOR
+from kernelmill.benchmark.ranking import rank
 from kernelmill.errors import KernelmillError
 from kernelmill.records.op import Basis, State
 from kernelmill.records.summary import Finding, OpSummary, VersionSummary

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from tabulate import tabulate
 
 from kernelmill.authoring.figures import Figures, figures_of
-from kernelmill.bench import phrases
-from kernelmill.bench.phrases import micros
+from kernelmill.benchmark import phrases
+from kernelmill.benchmark.phrases import micros
 from kernelmill.errors import UsageError
 from kernelmill.model import Model
 from kernelmill.records.listing import Stage

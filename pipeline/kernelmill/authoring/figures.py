@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from kernelmill.bench.phrases import micros, sizes
+from kernelmill.benchmark.phrases import micros, sizes
 from kernelmill.model import Model
 from kernelmill.records.measurement import Timing
 from kernelmill.records.op import BaselinesRecord

@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 
 from kernelmill.engine.structure import structure_of
 from kernelmill.errors import KernelFault
+from kernelmill.failures import printable
 from kernelmill.records.version import WriteRecord
 from kernelmill.spec.kernel import Kernel
 from kernelmill.spec.limits import SOURCE_BYTES, larger_than
@@ -46,7 +47,7 @@ def inspect_source(source: bytes, file: str) -> dict[str, Any]:
     if not any(name.get_name() == "solve" and (name.is_assigned() or name.is_imported()) for name in names):
         raise KernelFault("no-solve")
     title = (ast.get_docstring(tree) or "").partition("\n")[0].rstrip()
-    return {"outcome": "passed", "structure": structure, "title": title, "requires": _requires(tree, file)}
+    return {"outcome": "passed", "structure": structure, "title": printable(title), "requires": _requires(tree, file)}
 
 
 def _requires(tree: ast.Module, file: str) -> str | None:

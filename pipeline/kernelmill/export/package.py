@@ -79,7 +79,10 @@ class Package:
         return sorted({name.partition(".")[0] for name in names} - {"torch", "triton", *sys.stdlib_module_names})
 
     def _runtime(self) -> Files:
-        sources = [*sorted((_HERE / "runtime").glob("*.py")), PACKAGE / "spec" / "expression.py"]
+        sources = [
+            *sorted((_HERE / "runtime").glob("*.py")),
+            *(PACKAGE / "spec" / f"{name}.py" for name in ("binding", "expression")),
+        ]
         texts = {f"_runtime/{path.name}": path.read_bytes() for path in sources}
         for home in b"kernelmill.export.runtime", b"kernelmill.spec":
             texts = {path: text.replace(b"from %s." % home, b"from .") for path, text in texts.items()}

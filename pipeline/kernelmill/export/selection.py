@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from kernelmill.bench.ranking import cost_of, front_among
+from kernelmill.benchmark.ranking import cost_of, front_among
 from kernelmill.errors import UsageError
 from kernelmill.execution.cuda_cpp import needs_more_than_triton
 from kernelmill.export.interface import identifier
@@ -13,7 +13,7 @@ from kernelmill.records.op import Behaviour, Returns, SpecRecord
 from kernelmill.records.version import ValidateRecord, WriteRecord
 from kernelmill.report.gather import OpResults, VersionResults
 from kernelmill.report.summarise import summarise
-from kernelmill.spec.inputs import BATCH
+from kernelmill.spec.binding import BATCH
 
 
 @dataclass(frozen=True)

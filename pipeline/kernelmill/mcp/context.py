@@ -4,7 +4,7 @@ import itertools
 import math
 from pathlib import Path
 
-from kernelmill.bench.phrases import micros
+from kernelmill.benchmark.phrases import micros
 from kernelmill.files import write_atomically
 from kernelmill.records.summary import OpSummary
 from kernelmill.report import wording

@@ -14,7 +14,7 @@ from kernelmill.authoring.derive.program import defines
 from kernelmill.authoring.scaffold import files_of, from_catalogue, with_schema, write_spec
 from kernelmill.authoring.versions import folder_of
 from kernelmill.authoring.workbench import Workbench
-from kernelmill.bench import phrases
+from kernelmill.benchmark import phrases
 from kernelmill.errors import UsageError
 from kernelmill.files import digest_files
 from kernelmill.records.conversation import Derivation

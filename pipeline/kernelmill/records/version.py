@@ -64,8 +64,8 @@ class WriteRecord(VersionRecord):
 
     sha256: str
     structure: str | None = None  # equal for files that are one version
-    title: Printable = ""  # the first line of its docstring
-    requires: Printable | None = None
+    title: str = ""  # the first line of its docstring
+    requires: str | None = None
 
 
 class RunRecord(VersionRecord):

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kernelmill.bench.ranking import Cost, costs_of
+from kernelmill.benchmark.ranking import Cost, costs_of
 from kernelmill.errors import KernelmillError
 from kernelmill.failures import KINDS
 from kernelmill.records.base import Record

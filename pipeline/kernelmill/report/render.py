@@ -4,7 +4,7 @@ from pathlib import Path
 
 import jinja2
 
-from kernelmill.bench.phrases import micros
+from kernelmill.benchmark.phrases import micros
 from kernelmill.bundle import PACKAGE
 from kernelmill.files import digest, digest_files, write_atomically
 from kernelmill.records.conversation import ToolCall
@@ -28,7 +28,7 @@ _UNDRAWN = " without some pictures"
 def report_key(plan: Plan) -> str:
     calls = plan.layout.results.glob(f"*/{plan.layout.calls('').name}")
     own = [path for path in _HERE.rglob("*") if path.suffix in (".py", ".j2", ".js", ".css")]
-    own += [*(PACKAGE / "bench" / "diagnosis").glob("*.py"), PACKAGE / "bench" / "phrases.py"]
+    own += [*(PACKAGE / "benchmark" / "diagnosis").glob("*.py"), PACKAGE / "benchmark" / "phrases.py"]
     return digest(plan.key, digest_files([*own, *calls, *other_summaries(plan.layout)]))
 
 

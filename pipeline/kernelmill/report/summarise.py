@@ -1,9 +1,9 @@
 """Condenses an op's records to its entry in summary.json."""
 
-from kernelmill.bench.diagnosis.findings import diagnose
-from kernelmill.bench.diagnosis.observation import Observation
-from kernelmill.bench.ranking import front_among, weighted_mean
-from kernelmill.bench.statistics import spread_of
+from kernelmill.benchmark.diagnosis.findings import diagnose
+from kernelmill.benchmark.diagnosis.observation import Observation
+from kernelmill.benchmark.ranking import front_among, weighted_mean
+from kernelmill.benchmark.statistics import spread_of
 from kernelmill.records.measurement import Timing
 from kernelmill.records.op import VERSIONS_NEEDED
 from kernelmill.records.summary import OpSummary, TimeSummary, VersionSummary, WorkloadSummary

@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
-from kernelmill.bench.phrases import sizes
+from kernelmill.benchmark.phrases import sizes
 from kernelmill.records.summary import OpSummary, Summary, TimeSummary, WorkloadSummary
 
 _TIME = ("median_us", "low_us", "high_us", "samples", "host_us", "timer")

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from kernelmill.bench.phrases import counted, micros, sizes
+from kernelmill.benchmark.phrases import counted, micros, sizes
 from kernelmill.records.environment import Platform
 from kernelmill.records.measurement import CompiledKernel, Precision, Sensors, Timing
 from kernelmill.records.night import Change, Night

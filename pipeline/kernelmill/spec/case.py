@@ -3,7 +3,8 @@
 from pydantic import JsonValue
 
 from kernelmill.model import Model
-from kernelmill.spec.inputs import BATCH, DType
+from kernelmill.spec.binding import BATCH
+from kernelmill.spec.inputs import DType
 
 
 class Case(Model):

@@ -16,10 +16,9 @@ from pydantic import (
 )
 
 from kernelmill.model import Model
+from kernelmill.spec.binding import BATCH
 from kernelmill.spec.expression import evaluate, is_relation, names_in
 from kernelmill.spec.words import dtype_named, whole
-
-BATCH = "..."
 
 DType = Literal[
     "float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2",

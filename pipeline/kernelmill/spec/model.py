@@ -22,10 +22,10 @@ from pydantic import (
 
 from kernelmill.model import Model
 from kernelmill.spec import limits
+from kernelmill.spec.binding import BATCH
 from kernelmill.spec.case import Case
 from kernelmill.spec.expression import evaluate, is_relation, names_in
 from kernelmill.spec.inputs import (
-    BATCH,
     Arithmetic,
     Choice,
     Constant,

@@ -16,8 +16,9 @@ from kernelmill.authoring.derive.program import Program, defines
 from kernelmill.authoring.derive.sources import render
 from kernelmill.errors import SpecError, UsageError
 from kernelmill.execution.devices.storage import dtype_name
+from kernelmill.spec.binding import bind_shapes
 from kernelmill.spec.case import Case
-from kernelmill.spec.inputs import BATCH
+from kernelmill.spec.limits import TENSOR_BYTES
 from kernelmill.spec.model import Spec
 
 INPUTS, REFERENCE = "the inputs' code", "the reference's code"
@@ -162,13 +163,10 @@ def _case_of(spec: Spec, example: str) -> Case:
     if len(args) + len(kwargs) > len(given.keys() & spec.inputs.keys()) or tensors.keys() != spec.tensors.keys():
         raise refusal
     scalars = {name: plain(name, given.get(name, scalar.levels[0])) for name, scalar in spec.scalars.items()}
-    axes, batch = dict[str, int](), list[int]()
-    for name, tensor in spec.tensors.items():
-        sizes = list(tensors[name].shape)
-        axes |= {a: size for a, size in zip(tensor.shape[::-1], sizes[::-1], strict=False) if a in spec.limits}
-        batch = sizes[: len(sizes) - len(tensor.shape) + 1] if BATCH in tensor.shape else batch
     following = [tensors[name] for name, t in spec.tensors.items() if not t.fixed_dtype]
     with contextlib.suppress(KeyError, ValueError):
+        shapes = [(name, tensor.shape, tensors[name].shape) for name, tensor in spec.tensors.items()]
+        axes, batch = bind_shapes(shapes, dict.fromkeys(spec.limits, range(TENSOR_BYTES)), scalars)
         case = Case(
             axes={axis: axes[axis] for axis in spec.limits},
             dtype=dtype_name(following[0].dtype) if following else spec.dtypes[0],
@@ -176,7 +174,7 @@ def _case_of(spec: Spec, example: str) -> Case:
             batch=batch,
         )
         fixed = all(spec.scalars[name].allows(value) for name, value in scalars.items() if name not in spec.varying)
-        if fixed and spec.shapes(case) == {name: list(tensors[name].shape) for name in spec.tensors}:
+        if fixed:
             return case
     raise refusal
 

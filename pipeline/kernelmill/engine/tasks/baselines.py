@@ -1,7 +1,7 @@
 """Times eager torch, torch.compile and the spec's own baselines, and works out each workload's floor."""
 
-from kernelmill.bench.comparison import least_work
-from kernelmill.bench.contenders import baseline_contender, time_together
+from kernelmill.benchmark.comparison import least_work
+from kernelmill.benchmark.contenders import baseline_contender, time_together
 from kernelmill.errors import KernelFault
 from kernelmill.records.op import BaselinesRecord
 from kernelmill.spec.model import BUILT_IN_BASELINES

@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from kernelmill.bench.contenders import time_alone, timed_workloads, version_contender
+from kernelmill.benchmark.contenders import time_alone, timed_workloads, version_contender
 from kernelmill.engine.tasks.verdicts import Facts, decide
 from kernelmill.errors import KernelFault, OutOfTime
 from kernelmill.execution.cuda_cpp import is_cuda_cpp

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from kernelmill.bench.changes import compare
-from kernelmill.bench.contenders import baseline_contender, time_together, version_contender
-from kernelmill.bench.phrases import sizes
-from kernelmill.bench.ranking import cost_of
+from kernelmill.benchmark.changes import compare
+from kernelmill.benchmark.contenders import baseline_contender, time_together, version_contender
+from kernelmill.benchmark.phrases import sizes
+from kernelmill.benchmark.ranking import cost_of
 from kernelmill.engine.settings import Settings
 from kernelmill.engine.values import Version
 from kernelmill.records.measurement import Timing

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from kernelmill.bench.ceilings import measure_ceilings
+from kernelmill.benchmark.ceilings import measure_ceilings
 from kernelmill.engine.settings import Settings
 from kernelmill.errors import KernelFault, MachineFault, UsageError
 from kernelmill.execution.devices import open_device

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from kernelmill.bench.comparison import Contender
-from kernelmill.bench.contenders import baseline_contender, time_together, version_contender
-from kernelmill.bench.ranking import Costs, costs_of, front_among, leaders, rank, scores
+from kernelmill.benchmark.comparison import Contender
+from kernelmill.benchmark.contenders import baseline_contender, time_together, version_contender
+from kernelmill.benchmark.ranking import Costs, costs_of, front_among, leaders, rank, scores
 from kernelmill.engine.tasks.baselines import why_absent
 from kernelmill.engine.values import Version
 from kernelmill.files import digest

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from kernelmill.bench.contenders import timed_workloads
-from kernelmill.bench.search import Search
+from kernelmill.benchmark.contenders import timed_workloads
+from kernelmill.benchmark.search import Search
 from kernelmill.engine.tasks.verdicts import Facts, decide
 from kernelmill.records.tuning import Tuning
 from kernelmill.records.version import TuneRecord, ValidateRecord

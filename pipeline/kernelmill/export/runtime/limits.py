@@ -1,6 +1,5 @@
 """Whether a call is one that the op's kernels were judged for, and which sizes it has."""
 
-import bisect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,9 +7,9 @@ from typing import Any
 
 import torch
 
+from kernelmill.spec.binding import BATCH, bind_shapes
 from kernelmill.spec.expression import evaluate, names_in
 
-BATCH = "..."
 _INT32_ELEMENTS = 2**31 - 1
 
 
@@ -61,7 +60,9 @@ class Limits:
         for rule, tensor in tensors:
             _check_layout(rule, tensor)
         try:
-            sizes = self._sizes(tensors, scalars)
+            shapes = [(rule.name, rule.shape, tensor.shape) for rule, tensor in tensors]
+            sizes, batch = bind_shapes(shapes, self.axes, scalars)
+            sizes |= {BATCH: math.prod(batch)} if any(BATCH in rule.shape for rule, _ in tensors) else {}
             for relation in self.where:
                 if set(names_in(relation)) <= {*sizes, *scalars} and not evaluate(relation, sizes | scalars):
                     raise Outside(f'it breaks the relation "{relation}"')
@@ -91,41 +92,6 @@ class Limits:
             if name != (rule.dtype or common):
                 raise Outside(f"{rule.name} is {name}, not {rule.dtype or common}")
         return common
-
-    def _sizes(self, tensors: Sequence[tuple[TensorRule, torch.Tensor]], scalars: dict[str, Any]) -> dict[str, int]:
-        extents: list[tuple[str, int]] = []
-        batches = set()
-        for rule, tensor in tensors:
-            fixed = [extent for extent in rule.shape if extent != BATCH]
-            leading = tensor.ndim - len(fixed)
-            if leading < 0 or (leading and BATCH not in rule.shape):
-                raise Outside(f"{rule.name} has the shape {list(tensor.shape)}, not [{', '.join(rule.shape)}]")
-            batches |= {tensor.shape[:leading]} if BATCH in rule.shape else set()
-            extents += zip(fixed, tensor.shape[leading:], strict=True)
-        if len(batches) > 1 or any(0 in batch for batch in batches):
-            raise Outside("its batch dimensions differ, or one is empty")
-        sizes = {BATCH: math.prod(batches.pop())} if batches else {}
-        while extents:
-            known = sizes | scalars
-            extents.sort(key=lambda entry: (len(set(names_in(entry[0])) - known.keys()), entry[0] not in self.axes))
-            sizes |= self._solve(*extents.pop(0), known)
-        return sizes
-
-    def _solve(self, extent: str, size: int, known: dict[str, Any]) -> dict[str, int]:
-        """The axis, if any, that becomes known when `extent` comes to `size`."""
-        if extent not in known and size in self.axes.get(extent, ()):
-            return {extent: size}
-        unknown = [name for name in names_in(extent) if name not in known]
-        if len(unknown) > 1:
-            raise Outside(f'no shape tells the axes in "{extent}" apart')
-        found = {}
-        for axis in unknown:
-            ladder = self.axes[axis]
-            at = bisect.bisect_left(ladder, float(size), key=lambda rung: evaluate(extent, known | {unknown[0]: rung}))
-            found[axis] = ladder[min(at, len(ladder) - 1)]
-        if evaluate(extent, known | found) != size:
-            raise Outside(f"{extent} = {size} is outside the spec's limits, or does not agree with another input")
-        return found
 
 
 def check_size(tensors: Sequence[torch.Tensor], most_elements: int) -> None:

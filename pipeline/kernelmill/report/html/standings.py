@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kernelmill.bench.ranking import weighted_mean
+from kernelmill.benchmark.ranking import weighted_mean
 from kernelmill.records.summary import OpSummary
 
 

@@ -7,8 +7,8 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from kernelmill.bench.phrases import micros
-from kernelmill.bench.ranking import weighted_mean
+from kernelmill.benchmark.phrases import micros
+from kernelmill.benchmark.ranking import weighted_mean
 from kernelmill.records.summary import OpSummary
 from kernelmill.report.pictures.style import INK, LINE, WIDTH, colour_of, heading, label, log_ticks, panel
 

@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from kernelmill.spec.inputs import BATCH, Order, TensorInput
+from kernelmill.spec.binding import BATCH
+from kernelmill.spec.inputs import Order, TensorInput
 from kernelmill.spec.model import Spec
 
 DENSE = "dense"

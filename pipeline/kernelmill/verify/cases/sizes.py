@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterable, Iterator
 
 from kernelmill.execution.devices.base import Budget
+from kernelmill.spec.binding import BATCH
 from kernelmill.spec.case import Case
 from kernelmill.spec.expression import names_in
-from kernelmill.spec.inputs import BATCH, Order, TensorInput
+from kernelmill.spec.inputs import Order, TensorInput
 from kernelmill.spec.model import Spec
 
 # Primes, and both sides of the powers of two that tiles and blocks have; 65537 is past a grid's second dimension.

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from kernelmill.errors import SpecError
+from kernelmill.spec.binding import BATCH
 from kernelmill.spec.case import Case
 from kernelmill.spec.expression import names_in
-from kernelmill.spec.inputs import BATCH
 from kernelmill.spec.loader import spec_path
 from kernelmill.spec.model import Spec
 from kernelmill.verify.cases.sizes import resized

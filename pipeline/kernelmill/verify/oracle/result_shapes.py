@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
+from kernelmill.spec.binding import BATCH
 from kernelmill.spec.case import Case
-from kernelmill.spec.inputs import BATCH, Choice
+from kernelmill.spec.inputs import Choice
 from kernelmill.spec.model import Spec
 from kernelmill.verify.oracle.reference import Inputs
 

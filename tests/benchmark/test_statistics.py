@@ -3,7 +3,7 @@ import random
 import pytest
 from scipy import stats
 
-from kernelmill.bench.statistics import RESOLUTION_US, median_interval, spread_of
+from kernelmill.benchmark.statistics import RESOLUTION_US, median_interval, spread_of
 
 
 # The ranks follow from the binomial distribution: for 40 samples P(X <= 11) = 0.0032 and P(X <= 12) = 0.0083.

@@ -6,8 +6,8 @@ import pytest
 
 from execution.inspection.described import CHIP, describing
 from kernelmill.authoring import knowledge
-from kernelmill.bench.diagnosis.findings import diagnose
-from kernelmill.bench.diagnosis.observation import Observation
+from kernelmill.benchmark.diagnosis.findings import diagnose
+from kernelmill.benchmark.diagnosis.observation import Observation
 from kernelmill.records.measurement import Timing, Work
 from support import line_of
 
@@ -123,6 +123,6 @@ def test_each_finding_has_an_entry_with_a_cure():
 
 
 def test_diagnosis_imports_no_torch():
-    code = "import sys, kernelmill.bench.diagnosis.findings; print(*{'torch', 'triton'} & sys.modules.keys())"
+    code = "import sys, kernelmill.benchmark.diagnosis.findings; print(*{'torch', 'triton'} & sys.modules.keys())"
     source = Path(sys.modules["kernelmill"].__file__).parents[1]
     assert subprocess.check_output([sys.executable, "-c", code], cwd=source, text=True) == "\n"

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from kernelmill.bench.diagnosis.observation import (
+from kernelmill.benchmark.diagnosis.observation import (
     LAUNCH_BYTES,
     Observation,
     Symptom,
@@ -11,7 +11,7 @@ from kernelmill.bench.diagnosis.observation import (
     is_bound_by_arithmetic,
     programs_of,
 )
-from kernelmill.bench.phrases import counted
+from kernelmill.benchmark.phrases import counted
 from kernelmill.records.measurement import CompiledKernel
 
 _BUSY_SHARE = 0.75

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from kernelmill.bench.statistics import spread_of
+from kernelmill.benchmark.statistics import spread_of
 from kernelmill.records.measurement import Timing
 from kernelmill.records.version import BenchmarkRecord
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from kernelmill.bench.diagnosis import accesses, launches, passes, products, programs
-from kernelmill.bench.diagnosis.observation import Observation, Symptom
+from kernelmill.benchmark.diagnosis import accesses, launches, passes, products, programs
+from kernelmill.benchmark.diagnosis.observation import Observation, Symptom
 from kernelmill.records.summary import Finding
 
 AT_THE_FLOOR = "at-the-floor"

@@ -3,8 +3,8 @@
 import operator
 from collections.abc import Callable, Mapping
 
-from kernelmill.bench.phrases import micros
-from kernelmill.bench.ranking import Cost, scores
+from kernelmill.benchmark.phrases import micros
+from kernelmill.benchmark.ranking import Cost, scores
 from kernelmill.records.night import Change, Circumstances, Figure, Mark, OpNight, VersionNight
 
 Retime = Callable[[str, list[str]], Mapping[str, Figure]]  # a version and workloads -> new figures for them

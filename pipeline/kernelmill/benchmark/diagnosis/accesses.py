@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from kernelmill.bench.diagnosis.observation import Observation, Symptom, cost_of, moved
-from kernelmill.bench.phrases import counted, lines
+from kernelmill.benchmark.diagnosis.observation import Observation, Symptom, cost_of, moved
+from kernelmill.benchmark.phrases import counted, lines
 from kernelmill.records.measurement import SECTOR_BYTES, CompiledKernel, Transfer
 
 _MAIN_SHARE = 0.1

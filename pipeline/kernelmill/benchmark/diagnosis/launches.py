@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from kernelmill.bench.diagnosis.observation import LAUNCH_BYTES, Observation, Symptom, moved
-from kernelmill.bench.phrases import amount
+from kernelmill.benchmark.diagnosis.observation import LAUNCH_BYTES, Observation, Symptom, moved
+from kernelmill.benchmark.phrases import amount
 
 _LAUNCH_SHARE = 0.25
 

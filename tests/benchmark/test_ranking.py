@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from kernelmill.bench.ranking import Cost, cost_of, front, leaders, rank, scores
+from kernelmill.benchmark.ranking import Cost, cost_of, front, leaders, rank, scores
 from kernelmill.records.measurement import Timing
 
 

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kernelmill.bench.contenders import baseline_contender, time_together, version_contender
-from kernelmill.bench.sampling import FEWEST_SAMPLES, MOST_SAMPLES, is_tight
+from kernelmill.benchmark.contenders import baseline_contender, time_together, version_contender
+from kernelmill.benchmark.sampling import FEWEST_SAMPLES, MOST_SAMPLES, is_tight
 from kernelmill.records.environment import Ceilings, EnvironmentRecord
 from kernelmill.records.op import SpecRecord
 from kernelmill.spec.kernel import Kernel
@@ -71,7 +71,7 @@ def test_sampling_goes_on_until_the_interval_is_tight(contest, cards, noise, few
 
 
 def test_the_time_cap_leaves_the_fewest_samples(contest, cards, monkeypatch):
-    monkeypatch.setattr("kernelmill.bench.sampling.SAMPLING_S", 0)
+    monkeypatch.setattr("kernelmill.benchmark.sampling.SAMPLING_S", 0)
     cards.set(noise=0.5)
     assert FEWEST_SAMPLES <= len(contest(v1=ADD)[0].timings[0].samples_us) < 2 * FEWEST_SAMPLES
 

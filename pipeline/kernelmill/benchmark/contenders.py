@@ -4,7 +4,7 @@ import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from kernelmill.bench.comparison import Comparison, Contender
+from kernelmill.benchmark.comparison import Comparison, Contender
 from kernelmill.errors import KernelFault
 from kernelmill.records.measurement import Timing
 from kernelmill.spec.kernel import Kernel

@@ -6,10 +6,10 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from kernelmill.bench.comparison import Comparison, Contender, shares_its_oracle
-from kernelmill.bench.contenders import version_contender
-from kernelmill.bench.ranking import cost_of
-from kernelmill.bench.screening import Screening
+from kernelmill.benchmark.comparison import Comparison, Contender, shares_its_oracle
+from kernelmill.benchmark.contenders import version_contender
+from kernelmill.benchmark.ranking import cost_of
+from kernelmill.benchmark.screening import Screening
 from kernelmill.errors import KernelFault, OutOfTime
 from kernelmill.records.tuning import Config, SkippedConfig, Tuning, Winner
 from kernelmill.spec.case import Case

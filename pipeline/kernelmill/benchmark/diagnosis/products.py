@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kernelmill.bench.diagnosis.observation import (
+from kernelmill.benchmark.diagnosis.observation import (
     PLAIN_FLOPS,
     Observation,
     Symptom,

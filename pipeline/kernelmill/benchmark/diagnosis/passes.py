@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kernelmill.bench.diagnosis.observation import Observation, Symptom, moved
-from kernelmill.bench.phrases import amount, lines
+from kernelmill.benchmark.diagnosis.observation import Observation, Symptom, moved
+from kernelmill.benchmark.phrases import amount, lines
 from kernelmill.records.measurement import Transfer
 
 _AGAIN = 1.5  # times a tensor's size

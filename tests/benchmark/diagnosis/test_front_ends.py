@@ -15,6 +15,7 @@ from kernelmill.records.measurement import CompiledKernel, Timing, Work
 from kernelmill.records.op import BaselinesRecord
 from kernelmill.records.version import BenchmarkRecord, Coverage, RunRecord, ValidateRecord, WriteRecord
 from kernelmill.report.render import render_reports
+from kernelmill.workflow.direct import DirectRun
 from support import ADD, ADD_SPEC, INTERPRETER, THREE_ADDS
 
 CONFIG = [f"device={INTERPRETER}", "container=off"]
@@ -26,7 +27,8 @@ def bench(workspace, monkeypatch):
     """v1 spills, v2 does so at the floor, and v3 is slow for no known reason. Nothing is left to run."""
     workspace.add("add", ADD_SPEC, THREE_ADDS)
     monkeypatch.chdir(workspace.root)
-    monkeypatch.setattr(Workbench, "run", lambda *_: None)
+    monkeypatch.setattr(DirectRun, "_make", lambda *_: None)
+    monkeypatch.setattr("kernelmill.authoring.workbench.repair", lambda _: [])
     bench = Workbench(CONFIG)
     op = bench.plan().ops["add"]
     covered = {"dtypes": [], "sizes": {}, "ranges": [], "layouts": [], "not_covered": [], "workloads": [0]}
@@ -73,7 +75,7 @@ def test_check(bench, capfd):
 
 def test_mcp(bench):
     usage = Usage(budget=1)
-    tools = Tools(bench, Conversation(op="add", state="write", version="v1"), usage, lambda _: None)
+    tools = Tools(bench, Conversation(op="add", state="write", version="v1"), usage)
     reply = tools.validate_correctness()
     assert SPILLS in reply and 'get_torch_op_info("spills")' in reply
     assert tools.get_torch_op_info("spills").startswith("## spills")

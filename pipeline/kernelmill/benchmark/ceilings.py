@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from kernelmill.bench.sampling import FEWEST_SAMPLES
+from kernelmill.benchmark.sampling import FEWEST_SAMPLES
 from kernelmill.execution.devices.base import Device
 from kernelmill.execution.devices.instruments import Lap
 from kernelmill.records.environment import Ceilings

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kernelmill.bench.statistics import RESOLUTION_US, spread_of
+from kernelmill.benchmark.statistics import RESOLUTION_US, spread_of
 
 FEWEST_SAMPLES, MOST_SAMPLES = 20, 200
 SAMPLING_S = 0.4  # for one kernel on one workload, once it has the fewest

@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from kernelmill.bench import sampling
-from kernelmill.bench.ceilings import work_of
+from kernelmill.benchmark import sampling
+from kernelmill.benchmark.ceilings import work_of
 from kernelmill.errors import KernelFault
 from kernelmill.execution.devices.instruments import Round
 from kernelmill.execution.worker.handle import Worker
