@@ -39,12 +39,16 @@ class Check(VersionSummary):
     advice: str
 
     def in_words(self, pointer: Pointer) -> str:
+        return "\n".join(self.lines(pointer))
+
+    def lines(self, pointer: Pointer) -> list[str]:
+        """The verdict first."""
         if self.verdict != "passed":
-            return f"{self.op} {self.version}: {failure_in_words(self, self.file, pointer, self.detail)}"
+            return [f"{self.op} {self.version}: {failure_in_words(self, self.file, pointer, self.detail)}"]
         by = "time" if self.basis == "time" else "counted traffic (no GPU, so provisional)"
-        head = f"passed {self.cases} cases. Rank {self.rank} of {self.ranked} by {by}{wording.ties(self.tied)}."
+        place = f"Rank {self.rank} of {self.ranked} by {by}{wording.ties(self.tied)}."
         twin = [f"Only comments, layout or names set it apart from {self.same_as}, so they count as one version."]
-        lines = [*(figures.in_words for figures in self.workloads), *twin * bool(self.same_as)]
+        lines = [*(figures.in_words for figures in self.workloads), place, *twin * bool(self.same_as)]
         lines += [f"Tuning: {self.tuning}. The op's log has each config."] if self.tuning else []
         lines += [wording.scratch(self.scratch)] if self.scratch else []
         names = [figures.workload for figures in self.workloads]
@@ -52,13 +56,15 @@ class Check(VersionSummary):
             more = f" More: {pointer(finding.topic)}" if finding.topic != self.help else ""
             lines.append(f"{number}. {wording.finding(finding, names)}{more}")
         advice = f"{self.advice} More: {pointer(self.help)}" if self.help else self.advice
-        return "\n  ".join([f"{self.op} {self.version}: {head}", *lines, advice])
+        return [f"{self.op} {self.version}: passed {self.cases} cases.", *(f"  {line}" for line in (*lines, advice))]
 
 
 def failure_in_words(entry: VersionSummary, file: Path, pointer: Pointer, detail: str = "") -> str:
     assert entry.help
     trail = detail.strip()[-_LONGEST_DETAIL:].splitlines() if entry.verdict == "crashed" else []
-    repro = [f"Reproduce: python {shlex.quote(entry.repro)} {shlex.quote(str(file))}"] if entry.repro else []
+    repro = (
+        [f"Reproduce: python {shlex.join([entry.repro, *[str(file)] * (file.suffix == '.py')])}"] if entry.repro else []
+    )
     advice = f"{_fix(entry.help)} More: {pointer(entry.help)}"
     return "\n  ".join([f"{entry.verdict}. {entry.reason}", *entry.hints, *trail, *repro, advice])
 

@@ -63,7 +63,7 @@ def _package(name: str) -> Finding:
 def _probe(gpus: list[Gpu]) -> Iterator[Finding]:
     """As the `environment` rule does, on the host."""
     try:
-        record = Workbench(["container=off"]).engine.probe().value
+        record = Workbench(["container=off"]).engine.using(keeps_spares=False).probe().value
     except KernelmillError as error:
         remedy = "install a C compiler and Python's headers, which Triton needs"
         if gpus and "CUDA" in str(error):

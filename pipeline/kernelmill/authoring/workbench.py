@@ -4,25 +4,31 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 
 import yaml
 
 from kernelmill.engine import Engine
+from kernelmill.engine.source import inspect_kernel
 from kernelmill.engine.values import Op
 from kernelmill.errors import KernelmillError, SpecError, UsageError
 from kernelmill.execution.host import find_gpus
 from kernelmill.execution.process.address import SUPERVISOR
 from kernelmill.execution.process.supervisor import Supervisor
+from kernelmill.files import write_atomically
 from kernelmill.records.environment import EnvironmentRecord
 from kernelmill.records.op import SpecRecord
 from kernelmill.records.summary import OpSummary
+from kernelmill.records.version import SNAPSHOT, VersionRecord
 from kernelmill.report.gather import OpResults, gather
 from kernelmill.report.render import render_reports
 from kernelmill.report.summarise import summarise, summarise_refusal
+from kernelmill.spec.kernel import Kernel
 from kernelmill.workflow.command import default_config
 from kernelmill.workflow.direct import DirectRun
 from kernelmill.workspace.container.binds import IMAGE_PYTHON, Container
 from kernelmill.workspace.container.image import build, choose_image
+from kernelmill.workspace.kept_cases import keep_cases, kept_cases
 from kernelmill.workspace.layout import Layout
 from kernelmill.workspace.plan import OpPlan, Plan, plan_op, plan_workspace
 from kernelmill.workspace.repair import repair
@@ -60,7 +66,7 @@ class Workbench:
             key = (self.settings.key, *command)
             _supervisors[key] = _supervisors.get(key) or Supervisor(IMAGE_PYTHON, command)
             variables |= container.variables | {SUPERVISOR: _supervisors[key].address}
-        return Engine(self.settings, variables, tick=lambda: self.progress(None))
+        return Engine(self.settings, variables, tick=lambda: self.progress(None), keeps_spares=True)
 
     def plan(self) -> Plan:
         return plan_workspace(self.settings.device, self.settings.key)
@@ -108,6 +114,20 @@ class Workbench:
                 run.compile_for_targets(op, each)
             if until == "select":
                 run.finish(op)
+
+    def try_quickly(self, name: str, version: str) -> tuple[VersionRecord, Path]:
+        """On small cases alone. It stores no record, but a case that fails is kept. Also gives the version's file."""
+        op = self.plan_of(name)
+        own = next(each for each in op.versions if each.name == version)
+        kernel, cases = Kernel(f"{version}.py", own.read()), self.layout.kept_cases(name)
+        if not (written := inspect_kernel(name, kernel)).passed:
+            return written, own.source
+        answer = self.engine.validate(self.op_for(op.snapshot), kernel, kept_cases(cases, version), quick=True)
+        keep_cases(cases, version, answer.failed_cases)
+        folder = self.layout.quick(name)
+        for file, content in (answer.files and answer.files | {SNAPSHOT: kernel.source}).items():
+            write_atomically(folder / file, content)
+        return answer.value.beside(folder / SNAPSHOT), own.source
 
     def render(self, whole: Sequence[str] = (), version: str | None = None) -> None:
         """Brings the reports up to date, but for their pictures. The arguments say what has just been judged."""

@@ -2,11 +2,11 @@
 
 import importlib.metadata
 import json
-import os
 import sys
 from collections.abc import Sequence
 
-from kernelmill.cli.commands import COMMANDS, FAILED, REFUSED
+from kernelmill.cli.commands import COMMANDS
+from kernelmill.cli.outcome import FAILED, REFUSED, show
 from kernelmill.cli.parser import make_parser
 from kernelmill.errors import KernelmillError, UsageError
 
@@ -14,7 +14,7 @@ from kernelmill.errors import KernelmillError, UsageError
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = make_parser()
     args, rest = parser.parse_known_args(arguments)
-    if rest and args.command != "run":
+    if rest and args.command not in ("run", "gate"):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if args.version:
         print(importlib.metadata.version("kernelmill"))
@@ -31,9 +31,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if args.json:
             print(json.dumps({"error": str(error)}))
         return FAILED if args.command == "check" and not isinstance(error, UsageError | OSError) else REFUSED
-    if shown := json.dumps(outcome.data, indent=1) if args.json else outcome.text.rstrip("\n"):
-        try:
-            print(shown, flush=True)
-        except BrokenPipeError:  # as after `| head`; Python would fail once more, flushing at its exit
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    show(json.dumps(outcome.data, indent=1) if args.json else outcome.text.rstrip("\n"))
     return outcome.status

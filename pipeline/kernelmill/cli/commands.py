@@ -1,6 +1,7 @@
 """What each command does with its arguments."""
 
 import importlib.util
+import json
 import os
 import shlex
 import shutil
@@ -8,54 +9,76 @@ import subprocess
 import sys
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tabulate import tabulate
 
 from kernelmill.authoring import doctor, knowledge, scaffold
-from kernelmill.authoring.checking import check_of, next_step
+from kernelmill.authoring.checking import next_step
 from kernelmill.authoring.diff import compare_versions
-from kernelmill.authoring.versions import add_version, folder_of
+from kernelmill.authoring.versions import folder_of
 from kernelmill.authoring.workbench import Workbench
+from kernelmill.cli.check import check
+from kernelmill.cli.outcome import FAILED, REJECTED, Outcome, show_progress
 from kernelmill.errors import UsageError
 from kernelmill.execution.process.tree import die_with_parent
 from kernelmill.export.command import export
 from kernelmill.records.summary import Summary
 from kernelmill.report import wording
 from kernelmill.spec.loader import SPECS, load_spec
-from kernelmill.spec.model import REFERENCE_FILE
 from kernelmill.workflow.command import snakemake_command
 from kernelmill.workflow.manifest import MANIFEST, Manifest
 from kernelmill.workspace.layout import Layout
-from kernelmill.workspace.plan import demand_workspace, read_source, version_files
+from kernelmill.workspace.plan import demand_workspace
 from kernelmill.workspace.prune import delete_records, outdated_folders
 from kernelmill.workspace.settings import NIGHTLY
 from kernelmill.workspace.turn import take_turn
 
-FAILED, REFUSED, REJECTED = 1, 2, 3
-
 _RANDOM = "it is random, and a kernel's draws could not be repeated for its gradient"
-
-
-@dataclass(frozen=True)
-class Outcome:
-    text: str
-    data: Any  # for --json
-    status: int = 0
 
 
 def _run(args: Namespace) -> Outcome:
     command, variables = snakemake_command(args.flags), {**os.environ, **({NIGHTLY: "1"} if args.nightly else {})}
     if not args.json:
         os.execve(command[0], command, variables)  # so Snakemake's signals and exit status are the command's
+    status, summary, _ = _run_and_read(command, variables)
+    return Outcome(
+        "", json.loads(summary.model_dump_json()) if summary else {"error": "the run wrote no summary"}, status
+    )
+
+
+def _gate(args: Namespace) -> Outcome:
+    status, summary, ops = _run_and_read(snakemake_command(args.flags), dict(os.environ))
+    if not summary:
+        return Outcome(
+            "The gate fails: the run wrote no summary.", {"error": "the run wrote no summary"}, status or FAILED
+        )
+    versions = {
+        f"{op} {name}": entry for op in ops if op in summary.ops for name, entry in summary.ops[op].versions.items()
+    }
+    others = {name: entry for name, entry in versions.items() if entry.verdict != "passed"}
+    rejected = [name for name, entry in others.items() if entry.verdict not in (None, "unsupported")]
+    is_unfinished = bool(status) or not versions or any(entry.verdict is None for entry in others.values())
+    status = REJECTED if rejected else status or FAILED * is_unfinished
+    lines = [f"{name}: {entry.verdict or 'not judged'}. {entry.reason}" for name, entry in others.items()]
+    lines.append(
+        f"The gate {'fails' if status else 'passes'}: {len(versions) - len(others)} of {len(versions)} versions passed."
+    )
+    data = {
+        "passed": not status,
+        "versions": {name: json.loads(entry.model_dump_json()) for name, entry in others.items()},
+    }
+    return Outcome("\n".join(lines), data, status)
+
+
+def _run_and_read(command: list[str], variables: dict[str, str]) -> tuple[int, Summary | None, list[str]]:
+    """Snakemake's exit status, the summary, and the ops of the run."""
     before = MANIFEST.stat().st_mtime_ns if MANIFEST.exists() else None
     status = subprocess.call(command, env=variables, stdout=sys.stderr, preexec_fn=die_with_parent)
-    summary = None
-    if MANIFEST.exists() and MANIFEST.stat().st_mtime_ns != before:  # it says which device the run was for
-        summary = Summary.read_if_present(Layout(Manifest.read(MANIFEST).settings.device).summary_json)
-    return Outcome("", summary.model_dump(mode="json") if summary else {"error": "the run wrote no summary"}, status)
+    if not MANIFEST.exists() or MANIFEST.stat().st_mtime_ns == before:
+        return status, None, []
+    manifest = Manifest.read(MANIFEST)  # it says which device the run was for
+    return status, Summary.read_if_present(Layout(manifest.settings.device).summary_json), list(manifest.ops)
 
 
 def _init(args: Namespace) -> Outcome:
@@ -85,51 +108,17 @@ def _made(made: scaffold.Made) -> Outcome:
     return Outcome("\n".join(lines), made.model_dump(mode="json"))
 
 
-def _check(args: Namespace) -> Outcome:
-    file, op = args.file.absolute(), args.op
-    if not file.is_file():
-        raise UsageError(f"{args.file} is not a file")
-    file = Path(os.path.normpath(file))
-    is_in_place = file.parent.parent.name == SPECS.name and op in (None, file.parent.name)
-    if is_in_place:
-        os.chdir(file.parents[2])
-        op = file.parent.name
-        if file not in version_files(file.parent):
-            raise UsageError(
-                f"{args.file} is no version: its name has to end in .py, not be {REFERENCE_FILE}, "
-                "and not begin with _ or ."
-            )
-    demand_workspace()
-    bench = Workbench(args.config, _show_progress)
-    if not op:
-        raise UsageError(f"{args.file} is outside specs/: say which op it is for, with --op")
-    if not folder_of(op).is_dir():
-        raise UsageError(f"there is no specs/{op}: `kernelmill new {op}` makes it")
-    version = file.stem if is_in_place else add_version(op, read_source(file)).stem
-    bench.judge(op, version, force=args.force)
-    check = check_of(bench.results(op), version)
-    step = next_step(op, bench.summary(op))
-    copied = [] if is_in_place else [f"{args.file} is {check.file}."]
-    text = "\n".join([*copied, check.in_words("`kernelmill explain {}`".format), f"{op} is at {check.state}: {step}."])
-    return Outcome(text, check.model_dump(mode="json") | {"next": step}, 0 if check.verdict == "passed" else REJECTED)
-
-
-def _show_progress(line: str | None) -> None:
-    if line and (sys.stderr.isatty() or line.startswith("kernelmill: ")):
-        print(line[:120], file=sys.stderr)
-
-
 def _diff(args: Namespace) -> Outcome:
     demand_workspace()
     if not folder_of(args.op).is_dir():
         raise UsageError(f"there is no specs/{args.op}")
     found = compare_versions(Workbench(args.config).results(args.op), args.versions, args.workload - 1, args.ir)
-    return Outcome(found.in_words(shutil.get_terminal_size((160, 0)).columns), found.model_dump(mode="json"))
+    return Outcome(found.in_words(shutil.get_terminal_size((160, 0)).columns), json.loads(found.model_dump_json()))
 
 
 def _export(args: Namespace) -> Outcome:
     demand_workspace()
-    done = export(Workbench(args.config, _show_progress), args.directory, args.name)
+    done = export(Workbench(args.config, show_progress), args.directory, args.name)
     package, folder = done.package, shlex.quote(str(args.directory.absolute()))
     lines = [f"{package.name}.{package.signature(op)}" for op in package.ops]
     lines += [f"{op} also needs {', '.join(more)}." for op in package.ops if (more := package.other_imports(op))]
@@ -166,7 +155,7 @@ def _status(args: Namespace) -> Outcome:
     lines = [tabulate(rows, ["op", "state", "versions", "next"]) if rows else "specs/ holds no op: `kernelmill new OP`"]
     for name, version in ops[args.op].versions.items() if args.op else ():
         lines.append(f"{name}: {version.verdict or 'pending'}" + (f". {version.reason}" if version.reason else ""))
-    data = {name: op.model_dump(mode="json") | {"next": next_step(name, op)} for name, op in ops.items()}
+    data = {name: json.loads(op.model_dump_json()) | {"next": next_step(name, op)} for name, op in ops.items()}
     return Outcome("\n".join([f"On {bench.settings.device}:", *lines]), {"device": bench.settings.device, "ops": data})
 
 
@@ -215,7 +204,8 @@ COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
     "init": _init,
     "new": _new,
     "import": _import,
-    "check": _check,
+    "check": check,
+    "gate": _gate,
     "run": _run,
     "diff": _diff,
     "export": _export,

@@ -36,7 +36,9 @@ def make_parser() -> argparse.ArgumentParser:
     importing.add_argument("--eval", action="store_true", help="put the model in eval mode; KernelBench does not")
 
     check = command("check", "judge and time one kernel; exits with 3 if it does not pass", settings=True)
-    check.add_argument("file", type=Path)
+    check.add_argument("file", type=Path, help="a kernel file; or specs/OP/NAME, for a version that is an entry")
+    check.add_argument("--quick", action="store_true", help="try small cases only; this never records a pass")
+    check.add_argument("--watch", action="store_true", help="check it again whenever it, its spec or a helper is saved")
     check.add_argument("--force", action="store_true", help="judge it again even if it has a verdict")
     check.add_argument("--op", help="for a file outside specs/, which is copied there as the op's next version")
 
@@ -50,6 +52,13 @@ def make_parser() -> argparse.ArgumentParser:
         "--nightly",
         action="store_true",
         help="judge and time all again, and compare with the history; exits with 3 for a regression",
+    )
+
+    command(
+        "gate",
+        "for CI: run the pipeline, and exit with 3 if any version is rejected",
+        usage="kernelmill gate [--json] [SNAKEMAKE FLAGS]",
+        allow_abbrev=False,
     )
 
     diff = command("diff", "show two versions' times, facts and source side by side", settings=True)

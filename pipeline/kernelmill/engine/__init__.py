@@ -28,6 +28,7 @@ class Engine:
     variables: Mapping[str, str] = field(default_factory=dict)  # for its processes: their GPU, and what they end with
     log: Path | None = None  # gets what the judge and the kernels print
     tick: Callable[[], None] = lambda: None  # is called often during a wait, and may raise to cancel the request
+    keeps_spares: bool = False  # between requests, workers wait with their CUDA contexts made
 
     def using(self, **changes: Any) -> Self:
         return replace(self, **changes)
@@ -46,9 +47,11 @@ class Engine:
         """Calls the kernel once, on a small case and under a trace."""
         return self._ask("run:run_kernel", op, kernel, requires)
 
-    def validate(self, op: Op, kernel: Kernel, kept: Sequence[Case] = ()) -> Answer[ValidateRecord]:
-        """`kept` are tried first."""
-        return self._ask("validate:validate_kernel", op, kernel, self.settings.seed, kept)
+    def validate(
+        self, op: Op, kernel: Kernel, kept: Sequence[Case] = (), *, quick: bool = False
+    ) -> Answer[ValidateRecord]:
+        """`kept` are tried first. A `quick` validation tries only small cases, so its pass is no verdict."""
+        return self._ask("validate:validate_kernel", op, kernel, self.settings.seed, kept, quick)
 
     def tune(
         self, op: Op, kernel: Kernel, judged: ValidateRecord, kept: Sequence[Case] = (), saved: Tuning | None = None
@@ -91,4 +94,6 @@ class Engine:
         return self._ask("targets:compile_for_targets", op, kernel, written)
 
     def _ask(self, task: str, op: Op | None, *arguments: Any) -> Answer[Any]:
-        return ask_judge(Request(task, self.settings, op, arguments), self.variables, self.log, self.tick)
+        return ask_judge(
+            Request(task, self.settings, op, arguments, self.keeps_spares), self.variables, self.log, self.tick
+        )

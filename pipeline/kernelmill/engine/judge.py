@@ -6,6 +6,7 @@ import os
 import pickle
 import socket
 import sys
+import threading
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -27,8 +28,11 @@ from kernelmill.engine.tasks import (
 )
 from kernelmill.engine.values import Answer, Request
 from kernelmill.errors import KernelmillError
+from kernelmill.execution.devices import open_device
 from kernelmill.execution.process import client, watchdog
 from kernelmill.execution.process.imports import Imports
+from kernelmill.execution.worker import spares
+from kernelmill.spec.loader import SPECS
 from kernelmill.verify.harness import Harness
 
 _TASKS = {
@@ -47,7 +51,8 @@ def serve(channel: Connection) -> None:
         # os.environ, and so the workers, as they are.
         os.putenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")
         watchdog.enable(request.settings.reference_timeout_s)
-        imports.begin()
+        op = request.op
+        imports.begin([SPECS / op.snapshot.spec.op, SPECS, Path()] if op and not op.example else [])
         answer: Answer[Any] | KernelmillError
         try:
             answer = perform(request)
@@ -66,11 +71,16 @@ def serve(channel: Connection) -> None:
                 door.listen()
             _move("/", os.devnull)
             channel.send_bytes(pickle.dumps((answer, bool(stays))))
-            del request, answer
+            is_needed = threading.Event()
+            if stays and op and request.keeps_spares and (device := open_device(op.environment.platform.kind)).compiles:
+                targets = [spares.PLAIN] * 2 + [spares.SANITIZED] * (not op.environment.without_sanitizer)
+                threading.Thread(target=spares.refill, args=[device, targets, is_needed], daemon=True).start()
+            del request, answer, op
             if not (stays and (following := client.await_next_client(channel, door, gc.collect))):
                 Path(idle).unlink(missing_ok=True)
                 return
         channel = following
+        is_needed.set()
 
 
 def perform(request: Request) -> Answer[Any]:
@@ -78,7 +88,9 @@ def perform(request: Request) -> Answer[Any]:
     task = getattr(_TASKS[module], name)
     if not request.op:
         return Answer(task(request.settings))
-    with contextlib.closing(Harness(request.op.environment, request.op.snapshot)) as harness:
+    with contextlib.closing(
+        Harness(request.op.environment, request.op.snapshot, example=request.op.example)
+    ) as harness:
         return Answer(task(harness, *request.arguments), harness.files, harness.failed_cases)
 
 
@@ -97,7 +109,7 @@ def _state_of_torch() -> list[Any]:
     return [
         [dict(namespace) for namespace in functions],
         {name.partition("::")[0] for name in torch._C._dispatch_get_all_op_names()},
-        (torch.get_default_dtype(), torch.get_default_device(), torch.is_grad_enabled(), list(sys.path)),
+        (torch.get_default_dtype(), torch.get_default_device(), torch.is_grad_enabled()),
         (torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.enabled, torch.backends.cudnn.benchmark),
         (backends.flash_sdp_enabled(), backends.mem_efficient_sdp_enabled(), backends.cudnn_sdp_enabled()),
         (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()),

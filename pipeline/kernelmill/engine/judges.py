@@ -28,12 +28,14 @@ _TICK_S = 0.2
 def ask_judge(
     request: Request, variables: Mapping[str, str], log: Path | None, tick: Callable[[], None]
 ) -> Answer[Any]:
-    server = server_for(variables)
+    server, kind = server_for(variables), "stocked" if request.keeps_spares else "idle"
     with contextlib.ExitStack() as stack:
         output = stack.enter_context(log.open("ab") if log else tempfile.NamedTemporaryFile(dir=private_folder()))  # noqa: SIM115
-        judge = _idle_judge(server) or Child("kernelmill.engine.judge:serve", output.fileno(), variables=variables)
+        judge = _idle_judge(server, kind) or Child(
+            "kernelmill.engine.judge:serve", output.fileno(), variables=variables
+        )
         stack.enter_context(judge)
-        idle = server.with_suffix(f".{os.urandom(4).hex()}.idle")
+        idle = server.with_suffix(f".{os.urandom(4).hex()}.{kind}")
         place = os.getcwd(), environment_for(variables), os.path.abspath(output.name), str(idle)  # noqa: PTH100, PTH109
         try:
             judge.channel.send_bytes(pickle.dumps((place, request)))
@@ -50,8 +52,8 @@ def ask_judge(
     return answer
 
 
-def _idle_judge(server: Path) -> Child | None:
-    for path in server.parent.glob(f"{server.stem}.*.idle"):
+def _idle_judge(server: Path, kind: str) -> Child | None:
+    for path in server.parent.glob(f"{server.stem}.*.{kind}"):
         with contextlib.suppress(OSError, ValueError):  # another client was quicker, or the judge has left
             taken = path.rename(path.with_suffix(".taken"))
             try:

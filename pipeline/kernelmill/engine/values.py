@@ -10,6 +10,7 @@ from kernelmill.records.environment import EnvironmentRecord
 from kernelmill.records.op import SpecRecord
 from kernelmill.records.version import BenchmarkRecord, VersionRecord
 from kernelmill.spec.case import Case
+from kernelmill.spec.example import Example
 from kernelmill.spec.kernel import Kernel
 
 Value = TypeVar("Value", covariant=True)
@@ -19,6 +20,7 @@ Value = TypeVar("Value", covariant=True)
 class Op:
     snapshot: SpecRecord
     environment: EnvironmentRecord
+    example: Example | None = None  # only an op that is no workspace's has one
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Request:
     settings: Settings
     op: Op | None
     arguments: tuple[Any, ...]
+    keeps_spares: bool = False
 
 
 @dataclass(frozen=True)

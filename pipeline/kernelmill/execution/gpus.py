@@ -3,10 +3,11 @@
 import contextlib
 import fcntl
 import itertools
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from kernelmill.execution.host import open_lock_file
+from kernelmill.execution.host import Gpu, open_lock_file
 
 LARGEST_CASE_SHARE = 0.6  # of a GPU's memory, which jobs take in turns
 _MIB_PER_JOB = 5000  # two contexts, and a large workload's inputs and outputs
@@ -37,6 +38,20 @@ def take_gpu(gpus: Mapping[str, str], home: Path | None = None) -> Iterator[str]
                     file.truncate(0)
                     file.write(uuid)
         yield gpus[uuid]
+
+
+@contextlib.contextmanager
+def take_seat(gpu: Gpu) -> Iterator[None]:
+    """For work that no scheduler limits: waits until fewer jobs are on the GPU than its memory takes."""
+    for place in itertools.cycle(range(jobs_per_gpu(gpu.memory_mib))):
+        with open_lock_file(f"{gpu.uuid}.job{place}") as seat:
+            try:
+                fcntl.flock(seat, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(0.02)
+                continue
+            yield
+            return
 
 
 def _sit_down(seat: contextlib.ExitStack, uuids: list[str]) -> str:

@@ -40,6 +40,11 @@ def _judge(package: Package, name: str, bench: Workbench) -> ValidateRecord:
     for file, content in (files | {SNAPSHOT: source}).items():
         write_atomically(own / key / file, content)
     kept = kept_cases(bench.layout.kept_cases(name), "")
-    store(answer := bench.engine.validate(bench.op_for(plan.snapshot), Kernel("exported.py", source), kept), path)
+    store(
+        answer := bench.engine.using(keeps_spares=False).validate(
+            bench.op_for(plan.snapshot), Kernel("exported.py", source), kept
+        ),
+        path,
+    )
     bench.progress(f"{name}, as exported: {answer.value.outcome}")
     return answer.value

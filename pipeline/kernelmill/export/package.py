@@ -3,11 +3,14 @@
 import ast
 import sys
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from kernelmill.bundle import PACKAGE
+from kernelmill.execution.process.imports import FOLDERS
 from kernelmill.export.destination import Files
+from kernelmill.export.helpers import FOLDER, helpers_of, names_of, relocated, requirement_for
 from kernelmill.export.interface import identifier, parameters_of, schema_of, signature_of
 from kernelmill.export.retired import Retired
 from kernelmill.export.selection import Selection
@@ -40,6 +43,13 @@ class Package:
         self._templates.filters.update(repr=repr, text=wording.text)
         self._templates.globals.update(package=self, platform=platform, say=wording)
 
+    @cached_property
+    def requirements(self) -> dict[str, str]:
+        """By top-level module, the distributions that the exported entries come from."""
+        entries = [version.plan.entry for op in self.ops.values() for version in op.kernels.values()]
+        modules = sorted({entry.partition(":")[0].partition(".")[0] for entry in entries if entry})
+        return {module: found for module in modules if (found := requirement_for(module))}
+
     def only(self, op: str) -> "Package":
         return Package(self.name, {op: self.ops[op]}, self._platform, {op: Retired(self.functions[op], {})})
 
@@ -58,7 +68,7 @@ class Package:
 
     def as_version(self, op: str, folder: Path) -> bytes:
         """A kernel file that calls the op of the package in `folder`."""
-        return self._render("version.py", op=op, folder=str(folder))
+        return self._render("version.py", op=op, folder=str(folder), folders=FOLDERS)
 
     def signature(self, op: str) -> str:
         return f"{self.functions[op]}({signature_of(parameters_of(self.ops[op].results.plan.spec))})"
@@ -70,13 +80,17 @@ class Package:
 
     def other_imports(self, op: str) -> list[str]:
         """What the op imports at once, beyond torch, Triton and the standard library."""
-        trees = [ast.parse(source) for source in self._op_files(op).values()]
+        trees = [ast.parse(source) for name, source in self._op_files(op).items() if name.endswith(".py")]
         nodes = [node for tree in trees for node in tree.body]
         names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
         names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
         if not (reference := self.ops[op].results.plan.spec.reference).startswith(REFERENCE_FILE):
             names.append(reference)
-        return sorted({name.partition(".")[0] for name in names} - {"torch", "triton", *sys.stdlib_module_names})
+        copied = names_of(
+            {name.partition(f"/{FOLDER}/")[2]: b"" for name in self._op_files(op) if f"/{FOLDER}/" in name}
+        )
+        known = {"torch", "triton", self.name, *copied, *self.requirements, *sys.stdlib_module_names}
+        return sorted({name.partition(".")[0] for name in names} - known)
 
     def _runtime(self) -> Files:
         sources = [
@@ -100,6 +114,11 @@ class Package:
             for module, version in selection.kernels.items()
         }
         files |= {REFERENCE_FILE: (snapshot.reference_source or "").encode()} if file else {}
+        records = [path for version in selection.kernels.values() for path in version.plan.records.values()]
+        helpers = helpers_of([selection.results.plan.records["spec"], *records], self.requirements)
+        files |= {f"{FOLDER}/{name}": content for name, content in helpers.items()}
+        names, home = names_of(helpers), f"{self.name}._ops.{function}.{FOLDER}"
+        files |= {name: relocated(content, names, home) for name, content in files.items() if name.endswith(".py")}
         files["__init__.py"] = self._render(
             "op.py",
             op=op,
@@ -109,6 +128,9 @@ class Package:
             schema=schema_of(parameters, selection.returns),
             rules=[_rule(spec, name, selection.behaviour) for name in spec.inputs],
             axes={axis: _sizes(spec, axis) for axis in spec.limits},
+            dotted_reference=f"{home}.{spec.reference}"
+            if spec.reference.partition(".")[0] in names
+            else spec.reference,
             own_reference=attribute if file else None,
             capability=divmod(capability, 10),
         )

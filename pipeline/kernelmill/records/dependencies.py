@@ -13,13 +13,13 @@ class Dependency(Model):
     | kind | name | state |
     | file | its path | a hash of its content |
     | distribution | its name; it is installed in `folders[0]` | the name of its dist-info folder, with the version |
-    | module | its name, looked up in `folders` | the file that an import finds; empty if there is none |
+    | module | its name, looked up in `folders`, by default, then in `fallback` | the file found; empty if none |
     """
 
     kind: Literal["file", "distribution", "module"]
     name: str
     folders: tuple[str, ...] = ()
-    on_path: bool = False  # a module is also looked up where Python looks by default
+    fallback: tuple[str, ...] = ()
     state: str = ""
 
 

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import model_validator
+from pydantic import JsonValue, model_validator
 
 from kernelmill.errors import KernelFault
 from kernelmill.failures import Failure, Rejection
@@ -87,6 +87,9 @@ class Coverage(Model):
     workloads: list[int]  # those judged, counted from 0
     not_covered: list[str]
     tolerance_used: float  # the worst element's error over its allowance
+    refusals: list[str] = []  # this and the next two are only for a spec that was derived from an example
+    arithmetic: list[str] = []  # that torch did beside the kernel
+    narrower_spec: dict[str, JsonValue] = {}  # the keys that would settle both
 
 
 class ValidateRecord(VersionRecord):

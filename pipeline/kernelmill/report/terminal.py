@@ -1,5 +1,7 @@
 """What a run ends with."""
 
+from collections.abc import Collection
+
 from tabulate import tabulate
 
 from kernelmill.records.night import Night
@@ -9,7 +11,9 @@ from kernelmill.spec.model import BUILT_IN_BASELINES
 from kernelmill.workspace.layout import Layout
 
 
-def closing_table(summary: Summary) -> str:
+def closing_table(whole: Summary, ops: Collection[str]) -> str:
+    """Of the ops of the run."""
+    summary = whole.model_copy(update={"ops": {name: op for name, op in whole.ops.items() if name in ops}})
     peers = BUILT_IN_BASELINES if summary.is_timed else ()
     rows = [
         [

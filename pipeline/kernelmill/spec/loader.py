@@ -39,7 +39,7 @@ def load_spec(folder: Path) -> Spec:
     """The spec in an op's folder. Raises SpecError with a line for each fault."""
     path = spec_file(folder)
     document = _read(path)
-    content = {key: value for key, value in document.content.items() if value is not None or key not in _OPTIONAL}
+    content = _keys_of(document)
     try:
         spec = Spec.model_validate(content, context=limits.LIMITED)
     except ValidationError as error:
@@ -50,6 +50,20 @@ def load_spec(folder: Path) -> Spec:
             return spec
     lines = sorted({(document.line_of(place), message) for place, message in faults})
     raise SpecError("\n".join(_located(path, line, message) for line, message in lines))
+
+
+def read_keys(path: Path) -> dict[str, Any]:
+    """Of a file that need not be a whole spec. Raises SpecError if it cannot be read."""
+    return _keys_of(_read(path))
+
+
+def explain_refusal(error: ValidationError) -> str:
+    """For a spec that is in no file."""
+    return "; ".join(message for _, message in _explain_all(error.errors(include_url=False)[:_MOST_FAULTS]))
+
+
+def _keys_of(document: Document) -> dict[str, Any]:
+    return {key: value for key, value in document.content.items() if value is not None or key not in _OPTIONAL}
 
 
 def _read(path: Path) -> Document:
@@ -83,6 +97,12 @@ def _located(path: Path, line: int, message: str) -> str:
 def _folder_faults(spec: Spec, folder: Path) -> Iterator[tuple[Place, str]]:
     if spec.op != folder.name:
         yield ("op",), f'op is "{spec.op}", but the folder is named "{folder.name}": make them agree'
+    for index, version in enumerate(spec.versions):
+        if version.entry and (folder / f"{version.name}.py").exists():
+            yield (
+                ("versions", index),
+                f'the entry "{version.name}" has the name of the file {version.name}.py: rename one',
+            )
     if not (folder / REFERENCE_FILE).is_file():
         if spec.reference.startswith(f"{REFERENCE_FILE}:"):
             yield ("reference",), f"no reference: give a dotted name, or define it in {folder / REFERENCE_FILE}"

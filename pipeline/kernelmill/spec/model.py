@@ -16,6 +16,7 @@ from pydantic import (
     JsonValue,
     StrictInt,
     Tag,
+    TypeAdapter,
     ValidationInfo,
     model_validator,
 )
@@ -123,8 +124,25 @@ class Workload(Model):
 
 
 class VersionNote(Model):
-    file: Annotated[str, _matching(r"[^/]+\.py", "the name of a .py file in the op's folder")]
+    """Either a file in the op's folder, or a function of an importable package under a name of its own."""
+
+    file: Annotated[str, _matching(r"[^/]+\.py", "the name of a .py file in the op's folder")] | None = None
+    name: Annotated[str, _matching(r"[^\W_][\w.+-]*", "a name of letters, digits and _ . + -")] | None = None
+    entry: (
+        Annotated[str, _matching(r"\w+(\.\w+)*:\w+(\.\w+)*", "a function such as our_package.losses:cross_entropy")]
+        | None
+    ) = None
     note: str = ""
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        if bool(self.file) == bool(self.entry) or bool(self.name) != bool(self.entry):
+            raise ValueError('give a "file", or else a "name" and an "entry"')
+        return self
+
+    @property
+    def version(self) -> str:
+        return self.name or str(self.file).removesuffix(".py")
 
 
 class Spec(Model):
@@ -142,7 +160,12 @@ class Spec(Model):
     bytes: Arithmetic | None = Field(default=None, description="Arithmetic on axes, for the floor.")
     baselines: dict[str, Function] = Field(default={}, description="Timed beside eager and compile.")
     allow_torch: list[str] = Field(default=[], description="Torch functions that a kernel may call all the same.")
-    versions: list[VersionNote] = Field(default=[], description="Order and notes. A file needs no entry.")
+    versions: list[VersionNote] = Field(default=[], description="Order, notes and entries. A file need not be listed.")
+
+    @staticmethod
+    def inputs_from(given: Any) -> dict[str, Any]:
+        """As `inputs` holds them. Raises ValidationError."""
+        return TypeAdapter(dict[Name, Input]).validate_python(given)
 
     @cached_property
     def tensors(self) -> dict[str, TensorInput]:
@@ -289,8 +312,8 @@ class Spec(Model):
             yield Inconsistent(("baselines", name), f'"{name}" is always timed: give this baseline another name')
         first_at: dict[str, int] = {}
         for index, version in enumerate(self.versions):
-            if first_at.setdefault(version.file, index) != index:
-                yield Inconsistent(("versions", index), f"versions lists {version.file} twice")
+            if first_at.setdefault(version.version, index) != index:
+                yield Inconsistent(("versions", index), f"versions lists {version.file or version.name} twice")
 
     def _check_names(self, index: int, workload: Workload) -> None:
         subject = f"workload {index + 1}"

@@ -62,7 +62,7 @@ def _runs_without_values(reference: Reference, call: Call) -> bool:
     return True
 
 
-class _Draws(TorchDispatchMode):
+class Draws(TorchDispatchMode):
     seen = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -74,7 +74,7 @@ class _Draws(TorchDispatchMode):
 def _randomness(reference: Reference, calls: Sequence[Inputs]) -> Randomness | None:
     found: Randomness | None = None
     for inputs in calls:
-        results, kept_seed, draws = [], [], _Draws()
+        results, kept_seed, draws = [], [], Draws()
         for seed in 1, 2:
             torch.manual_seed(seed)
             with draws:

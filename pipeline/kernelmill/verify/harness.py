@@ -19,6 +19,7 @@ from kernelmill.records.environment import DeviceKind, EnvironmentRecord
 from kernelmill.records.measurement import Chip, CompiledKernel, Timing
 from kernelmill.records.op import SpecRecord
 from kernelmill.spec.case import Case
+from kernelmill.spec.example import Example
 from kernelmill.spec.inputs import DType
 from kernelmill.spec.kernel import Kernel
 from kernelmill.spec.model import REFERENCE_FILE, Spec
@@ -36,7 +37,13 @@ _ROOM = 4  # likewise for memory, and where a launcher that is only compiled mak
 
 
 class Harness:
-    def __init__(self, environment: EnvironmentRecord, snapshot: SpecRecord, kind: DeviceKind | None = None) -> None:
+    def __init__(
+        self,
+        environment: EnvironmentRecord,
+        snapshot: SpecRecord,
+        kind: DeviceKind | None = None,
+        example: Example | None = None,
+    ) -> None:
         self.environment, self.snapshot, self.spec = environment, snapshot, snapshot.spec
         self.device = open_device(kind or environment.platform.kind)
         if not kind and self.device.model != environment.platform.name:
@@ -47,8 +54,9 @@ class Harness:
         torch.set_float32_matmul_precision("highest")
         torch.backends.cudnn.allow_tf32 = False
         with self.device.lock.shared():
-            self.reference = Reference(snapshot, self.device.torch_device)
+            self.reference = Reference(snapshot, self.device.torch_device, example)
         self.exchange = Exchange(self.device, self.spec)
+        self.example = example
         self.files: dict[str, bytes] = {}  # that belong beside the record, by name
         self.failed_cases: list[Case] = []
         self.scratch: set[str] = set()  # what kernels have been seen to keep between calls
@@ -81,6 +89,7 @@ class Harness:
             source=kernel.source,
             mode=mode,
             allow_torch=self.spec.allow_torch,
+            lenient=bool(self.example and self.example.lenient),
             chip=chip,
             traced=traced,
         )

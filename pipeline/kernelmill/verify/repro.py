@@ -1,6 +1,8 @@
 """Writes repro.py, which shows a failure with nothing but torch and Triton."""
 
 import io
+import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ import torch
 
 from kernelmill.bundle import PACKAGE
 from kernelmill.execution.devices.storage import dtype_name
+from kernelmill.execution.process.imports import FOLDERS
 from kernelmill.records.version import SNAPSHOT
 from kernelmill.spec.model import REFERENCE_FILE
 from kernelmill.verify.cases.sizes import cost
@@ -68,6 +71,7 @@ def repro_files(harness: Harness, finding: Finding, *, interpret: bool) -> dict[
         is_late=finding.fault.symptom == "stream",
         calls=200 if not finding.repeatable else 1,
         repr=repr,
+        folders=json.loads(os.environ.get(FOLDERS, "[]")),
     )
     return files | {SCRIPT: script.encode()}
 

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernelmill.errors import KernelFault, OutOfTime
+from kernelmill.errors import KernelFault, OutOfTime, SpecError
 from kernelmill.execution.worker.handle import Worker
 from kernelmill.spec.case import Case
 from kernelmill.spec.kernel import Kernel
@@ -102,8 +102,8 @@ class _Search:
         harness, finding, started = self._harness, self.finding, self._harness.device.lock.clock()
         if self._seconds_left <= 0 or not fits(harness.spec, case, harness.device.budget):
             return None
-        drawn = DrawnCase(harness, case)
         try:
+            drawn = DrawnCase(harness, case)
             if self._worker:
                 self._worker.reload()
             else:
@@ -112,16 +112,20 @@ class _Search:
             passed = Validator(harness, self._worker).judge(drawn, repeated=again, stressed=again)
             # A narrow pass may be luck, and would make a misleading hint.
             return None if clearly and (passed.zeros_would_pass or passed.tolerance_used > CLEAR_PASS) else True
-        except OutOfTime:
+        except (OutOfTime, SpecError):  # a derived spec may allow more than its reference
             return None
         except KernelFault as fault:
             if fault.verdict != "wrong" or fault.symptom == "memory":  # its process may be dead or damaged
                 self._stack.close()
                 self._worker = None
-            if fault.transient or (fault.verdict, fault.symptom) != (finding.fault.verdict, finding.fault.symptom):
+            if fault.transient or _kind(fault) != _kind(finding.fault):
                 return None
             if adopt:
                 finding.case, finding.fault = drawn.case, fault
             return False
         finally:
             self._seconds_left -= harness.device.lock.clock() - started
+
+
+def _kind(fault: KernelFault) -> tuple[str, str, bool]:
+    return fault.verdict, fault.symptom, fault.failure.code == "refused"

@@ -13,10 +13,11 @@ from kernelmill.records.version import Coverage
 from kernelmill.spec.case import Case
 from kernelmill.spec.kernel import Kernel
 from kernelmill.spec.loader import spec_path
-from kernelmill.verify.cases.schedule import INT32_ELEMENTS, other_paths, schedule, small_case, still_allowed
-from kernelmill.verify.cases.sizes import cost, fits, resized
+from kernelmill.verify.cases.schedule import INT32_ELEMENTS, SMALL, other_paths, schedule, small_case, still_allowed
+from kernelmill.verify.cases.sizes import cost, fits, resized, scaled_down
 from kernelmill.verify.compile_ahead import compiling_ahead, spare_cores
 from kernelmill.verify.harness import Harness
+from kernelmill.verify.leniency import excuses, narrower_spec, plainer
 from kernelmill.verify.oracle.chunks import usable_batch_axes
 from kernelmill.verify.validator import DrawnCase, PassedCall, Validator
 
@@ -36,6 +37,7 @@ class Validation:
         self._checks: list[str] = []
         self._not_covered = [*self._plan.not_covered, *harness.device.blind_spots]
         self._too_slow: list[str] = []
+        self._refused: list[tuple[Case, KernelFault | SpecError]] = []
         self.failing_case: Case | None = None  # None also if it failed in a way that judging a case would not show
 
     def run(self) -> Coverage:
@@ -61,12 +63,23 @@ class Validation:
                 self._try_far_ends()
         return self._coverage(workloads)
 
+    def run_quickly(self) -> Coverage:
+        """Only the small cases, each called once."""
+        spec = self._harness.spec
+        with self._harness.kernel(self._kernel) as worker:
+            validator = Validator(self._harness, worker)
+            for case in *self._kept, self._small, *(case for case in self._plan.generated if fits(spec, case, SMALL)):
+                self._put(validator, case)
+        return self._coverage({})
+
     def _judge_all(self) -> dict[int, PassedCall | None]:
         """Returns the workloads' passed_calls."""
         harness, plan = self._harness, self._plan
         with contextlib.ExitStack() as worker_scope:
             worker = worker_scope.enter_context(harness.kernel(self._kernel))
             validator = Validator(harness, worker)
+            if harness.example:
+                self._judge_example(validator, harness.example.case)
             for case in *self._kept, self._small:
                 self._judge(validator, case, stressed=True)
             for at, case in enumerate(plan.generated, 1 - len(plan.generated)):
@@ -80,18 +93,53 @@ class Validation:
                 harness.note_scratch(worker)
         return workloads
 
-    def _judge(self, validator: Validator, case: Case, *, stressed: bool) -> PassedCall | None:
-        return self._put(validator, DrawnCase(self._harness, case), repeated=True, stressed=stressed)
+    def _judge_example(self, validator: Validator, whole: Case) -> None:
+        """Where the device is too slow for all of it, the launcher at least has to take it."""
+        harness = self._harness
+        small = scaled_down(harness.spec, whole, harness.device.budget)
+        if small != whole and not harness.device.has_clock:
+            with harness.kernel(self._kernel, "compile") as compiler, harness.naming(whole):
+                compiler.ask(harness.stage(whole).request("compile"))
+        if not (small and self._put(validator, small)) and small != whole:
+            self._put(validator, whole)
 
-    def _put(self, validator: Validator, drawn: DrawnCase, **depth: bool) -> PassedCall | None:
-        self.failing_case = drawn.case
+    def _judge(self, validator: Validator, case: Case, *, stressed: bool) -> PassedCall | None:
+        for each in case, *(other for other in plainer(case) if not self._harness.spec.objection(other)):
+            refusals = len(self._refused)
+            passed = self._put(validator, each, repeated=True, stressed=stressed)
+            if len(self._refused) == refusals:
+                break
+        return passed if each.axes == case.axes else None
+
+    def _put(
+        self, validator: Validator, case: Case, batch_axes: Sequence[str] | None = None, **depth: bool
+    ) -> PassedCall | None:
+        with self._excusing(case):
+            drawn = DrawnCase(self._harness, case, batch_axes)
+            self.failing_case = drawn.case
+            try:
+                self._passed.append(validator.judge(drawn, **depth))
+                return self._passed[-1]
+            except OutOfTime as error:
+                self._too_slow.append(f"{self._harness.describe(drawn.case)}: {error}")
+                validator.start_over()
+        return None
+
+    @contextlib.contextmanager
+    def _excusing(self, case: Case) -> Iterator[None]:
         try:
-            self._passed.append(validator.judge(drawn, **depth))
-        except OutOfTime as error:
-            self._too_slow.append(f"{self._harness.describe(drawn.case)}: {error}")
-            validator.start_over()
-            return None
-        return self._passed[-1]
+            yield
+        except (KernelFault, SpecError) as error:
+            if not excuses(self._harness.example, case, error):
+                raise
+            self._refused.append((case, error.with_traceback(None)))
+
+    def _refusals(self) -> list[str]:
+        """One for each line of the launcher that has refused cases."""
+        by_line: dict[str | None, list[KernelFault]] = {}
+        for fault in (error for _, error in self._refused if isinstance(error, KernelFault)):
+            by_line.setdefault(fault.failure.source, []).append(fault)
+        return [f"{len(faults)} cases that it refuses, such as {faults[0].reason}" for faults in by_line.values()]
 
     def _judge_extremes(self, validator: Validator) -> None:
         harness, budget = self._harness, self._harness.device.budget
@@ -103,9 +151,9 @@ class Validation:
                 <= budget.elements
             ]  # one row can be too large by itself
             if fits(harness.spec, case, budget):
-                self._put(validator, DrawnCase(harness, case))
+                self._put(validator, case)
             elif batch_axes and not harness.reference.has_check and self._chunked_bytes(case) <= budget.chunked_bytes:
-                self._put(validator, DrawnCase(harness, case, batch_axes))
+                self._put(validator, case, batch_axes)
             else:
                 self._not_covered.append(f"{harness.describe(case)}, for want of room or time")
 
@@ -119,7 +167,8 @@ class Validation:
             with harness.kernel(self._kernel) as worker:
                 for case in variants:
                     self.failing_case = case
-                    self._passed.append(Validator(harness, worker).judge(DrawnCase(harness, case)))
+                    with self._excusing(case):
+                        self._passed.append(Validator(harness, worker).judge(DrawnCase(harness, case)))
         except (OutOfTime, KernelFault) as error:
             if isinstance(error, KernelFault) and error.verdict != "timeout":
                 raise
@@ -164,11 +213,15 @@ class Validation:
         if why := harness.environment.without_sanitizer:
             self._not_covered.append(f"a run under compute-sanitizer ({why})")
             return
-        small = [case for case in self._plan.generated if cost(harness.spec, case).elements <= _SANITIZED_ELEMENTS]
+        tried = (
+            [call.case for call in self._passed] if self._refused else self._plan.generated
+        )  # a refusal ends the tool
+        small = [case for case in tried if cost(harness.spec, case).elements <= _SANITIZED_ELEMENTS]
         cases = small[:: max(len(small) // _SANITIZED_CASES, 1)]
         with started or harness.kernel(self._kernel, "sanitize") as worker:
             for case in cases:
-                harness.launch(worker, case, "exact")
+                with self._excusing(case):
+                    harness.launch(worker, case, "exact")
         self._checks.append(f"{len(cases)} cases under compute-sanitizer")
 
     def _compile(self) -> None:
@@ -179,7 +232,8 @@ class Validation:
         cases += self._compilable(self._plan.extremes)
         with harness.kernel(self._kernel, "compile") as worker:
             for case in cases:
-                harness.compile(worker, case)
+                with self._excusing(case):
+                    harness.compile(worker, case)
             harness.note_scratch(worker)
         self._checks.append(f"the bounds of every load and store; {len(cases)} cases compiled for sm_90")
 
@@ -200,6 +254,8 @@ class Validation:
                             self._checks.append(f"the last offsets of {harness.describe(variant)}")
 
     def _coverage(self, workloads: dict[int, PassedCall | None]) -> Coverage:
+        if not self._passed and not self._too_slow:
+            raise self._refused[0][1]
         if not self._passed:
             raise KernelFault("needs-gpu", f"every case is too slow here, such as {self._too_slow[0]}")
         cases = [passed.case for passed in self._passed if not passed.zeros_would_pass]
@@ -210,6 +266,7 @@ class Validation:
             f"workload {at + 1}, which zeros would pass" for at, t in workloads.items() if t and t.zeros_would_pass
         ]
         slow = [f"{len(self._too_slow)} cases that are too slow here, such as {first}" for first in self._too_slow[:1]]
+        arithmetic = sorted({name for call in self._passed for name in call.arithmetic})
         return Coverage(
             cases=len(cases),
             dtypes=sorted({case.dtype for case in cases}),
@@ -219,6 +276,13 @@ class Validation:
             most_elements=int(max(cost(self._harness.spec, case).elements for case in cases)),
             checks=self._checks,
             workloads=[index for index, passed in workloads.items() if passed and not passed.zeros_would_pass],
+            refusals=self._refusals(),
+            arithmetic=arithmetic,
+            narrower_spec=narrower_spec(
+                [case for case, error in self._refused if isinstance(error, KernelFault)],
+                [call.case for call in self._passed],
+                arithmetic,
+            ),
             not_covered=self._not_covered + hollow + slow,
             tolerance_used=round(max(passed.tolerance_used for passed in self._passed), 3),
         )

@@ -33,6 +33,7 @@ class PassedCall:
     moved_bytes: int
     least_bytes: int
     launches: int
+    arithmetic: list[str]  # what torch did for it, where that is no fault
 
 
 class DrawnCase:
@@ -125,6 +126,7 @@ class Validator:
             moved_bytes=first.reply.moved_bytes,
             least_bytes=drawn.outline.least_bytes,
             launches=first.reply.launches,
+            arithmetic=first.reply.arithmetic,
         )
 
     def start_over(self) -> None:

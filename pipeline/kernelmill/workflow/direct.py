@@ -1,18 +1,24 @@
 """Makes one op's records in this process, as the rules would. `check` and the MCP server work this way."""
 
 import contextlib
+import threading
+import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from kernelmill.engine import Engine
 from kernelmill.errors import MachineFault
+from kernelmill.records.version import WriteRecord
 from kernelmill.workflow.job import Job
-from kernelmill.workflow.perform import perform
+from kernelmill.workflow.perform import perform, work_on
+from kernelmill.workflow.stages import Done
 from kernelmill.workspace.layout import Layout, targets_of
 from kernelmill.workspace.plan import OpPlan, VersionPlan
 from kernelmill.workspace.turn import only_one
 
 _TRIES = 3  # as in the default profile
+_TICK_S = 0.2
 
 
 class DirectRun:
@@ -31,9 +37,41 @@ class DirectRun:
     def advance(self, op: OpPlan, version: VersionPlan, last: str) -> None:
         """Takes the version through its stages, up to the `last`."""
         stages, paths = list(version.records), list(version.records.values())
+        jobs = {}
         for at, path in enumerate(paths[: stages.index(last) + 1]):
             after = paths[stages.index("validate") : at] if path.stem == "benchmark" else paths[max(at - 1, 0) : at]
-            self._make(self._job(op, path, *after), op.records["spec"])
+            jobs[path.stem] = self._job(op, path, *after)
+        for stage, job in jobs.items():
+            if stage == "run" and "validate" in jobs and is_due(job) and WriteRecord.read(job.after[0]).passed:
+                with contextlib.suppress(MachineFault):  # then they are tried in turn
+                    self._side_by_side(job, jobs["validate"])
+            self._make(job, op.records["spec"])
+
+    def _side_by_side(self, run: Job, validate: Job) -> None:
+        """The validation does not wait for `run`, and is dropped if that fails."""
+        is_dropped = threading.Event()
+
+        def tick() -> None:
+            if is_dropped.is_set():
+                raise CancelledError
+
+        validate.output.unlink(missing_ok=True)
+        with ThreadPoolExecutor(1) as thread:
+            started, pending = (
+                time.monotonic(),
+                thread.submit(work_on, validate, self._engine.using(tick=tick), self._gpus),
+            )
+
+            def finish() -> Done:
+                while not wait([pending], _TICK_S).done:
+                    self._engine.tick()
+                return pending.result()
+
+            try:
+                self._say(perform(run, self._engine.using(keeps_spares=False), self._gpus))
+                self._say(perform(validate, self._engine, self._gpus, (started, finish)))
+            finally:
+                is_dropped.set()
 
     def compile_for_targets(self, op: OpPlan, version: VersionPlan) -> None:
         self._make(self._job(op, targets_of(version.records["write"]), version.records["write"]))

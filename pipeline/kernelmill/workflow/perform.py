@@ -3,7 +3,7 @@
 import contextlib
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 
 from kernelmill.engine import Engine
@@ -22,11 +22,17 @@ from kernelmill.workspace.store import store
 _TIMED = ("tune", "benchmark", "baselines", "select", "compare")
 
 
-def perform(job: Job, engine: Engine, gpus: Mapping[str, str] = {}) -> str:
-    """Returns a line for the terminal. `gpus` has, where there are several, each one's visible name by its UUID."""
-    started, before = time.monotonic(), _state(job)
+def perform(
+    job: Job, engine: Engine, gpus: Mapping[str, str] = {}, begun: tuple[float, Callable[[], Done]] | None = None
+) -> str:
+    """Returns a line for the terminal. `gpus` has, where there are several, each one's visible name by its UUID.
+
+    `begun` is for work that is under way: when it started, and a function that waits for it.
+    """
+    started, finish = begun or (time.monotonic(), lambda: work_on(job, engine, gpus))
+    before = _state(job)
     try:
-        answer, result = _skip(job) or work_on(job, engine, gpus)
+        answer, result = _skip(job) or finish()
         keep_cases(job.kept_cases, job.version or "", answer.failed_cases)
         store(answer, job.output)
     except (KernelmillError, OSError) as error:

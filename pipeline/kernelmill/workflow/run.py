@@ -101,7 +101,7 @@ class Run:
         layout, parts = self.plan.layout, []
         with contextlib.suppress(KernelmillError):
             if layout.stamp.exists() and (summary := Summary.read_if_present(layout.summary_json)):
-                parts.append(closing_table(summary))
+                parts.append(closing_table(summary, self._chosen))
         if self._closed_night:
             parts.append(night_in_words(self._closed_night, layout))
         return "\n\n".join(parts)

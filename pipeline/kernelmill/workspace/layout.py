@@ -113,6 +113,10 @@ class Layout:
     def version_record(self, op: str, version: str, key: str, stage: str) -> Path:
         return self.version_folder(op, version) / key / f"{stage}.json"
 
+    def quick(self, op: str) -> Path:
+        """Holds the repro script of the last `check --quick` that failed."""
+        return self.results / op / "_quick"
+
     def exported(self, op: str) -> Path:
         """Where the op's exported code is judged."""
         return self.results / "_export" / "ops" / op

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
@@ -28,9 +28,10 @@ class VersionPlan:
     note: str
     content: str  # the file's hash
     records: dict[str, Path]  # by stage
+    entry: str | None = None  # then `source` is no file, and only names the version
 
     def read(self) -> bytes:
-        return _read(self.source)
+        return _text_of(self.source, self.entry)
 
 
 @dataclass(frozen=True)
@@ -103,19 +104,23 @@ def plan_op(layout: Layout, environment_key: str, op: str) -> OpPlan:
         shown = os.fsencode(folder).decode(errors="replace")
         raise SpecError(f"{shown}: an op's name is made of ASCII letters, digits and _ . + -")
     spec = load_spec(folder)
-    notes = {entry.file: entry.note for entry in spec.versions}
+    listed = {f"{known.version}.py": known for known in spec.versions}
     snapshot = SpecRecord(spec=spec.model_copy(update={"versions": []}), reference_source=_reference_source(folder))
     now, own = Surroundings(), layout.op_folder(op)
     op_key = now.current_key(own, digest(environment_key, snapshot.key), ["spec"])
 
     versions = []
-    for source in version_files(folder, list(notes)):
-        text = _read(source)
+    entries = {name: known.entry for name, known in listed.items() if known.entry}
+    for source in version_files(folder, list(listed), entries):
+        entry, note = entries.get(source.name), listed[source.name].note if source.name in listed else ""
+        text = _text_of(source, entry)
         content = digest(text)
         folder_name, stages = _folder_name(source), stages_for(text)
         key = now.current_key(layout.version_folder(op, folder_name), digest(op_key, content), stages)
         records = {stage: layout.version_record(op, folder_name, key, stage) for stage in stages}
-        versions.append(VersionPlan(source.stem, source, notes.get(source.name, ""), content, records))
+        versions.append(
+            VersionPlan(source.stem, source.with_suffix("") if entry else source, note, content, records, entry)
+        )
 
     baselines_key = now.current_key(own, op_key, ["baselines"], mark="b")
     field_key = digest(baselines_key, *(str(version.records["write"]) for version in versions))
@@ -123,13 +128,14 @@ def plan_op(layout: Layout, environment_key: str, op: str) -> OpPlan:
     return OpPlan(op, snapshot, versions, {stage: layout.op_record(op, key, stage) for stage, key in keys.items()})
 
 
-def version_files(folder: Path, listed: Sequence[str] = ()) -> list[Path]:
+def version_files(folder: Path, listed: Sequence[str] = (), entries: Collection[str] = ()) -> list[Path]:
     """Those that the spec lists, in its order, then the others with v10 after v9."""
     found = {
         path.name: path
         for path in folder.glob("*.py")
         if path.is_file() and path.name != REFERENCE_FILE and not path.name.startswith(("_", "."))
     }
+    found |= {name: folder / name for name in entries}
     dropped = sorted(
         found.keys() - set(listed), key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(20), name), name)
     )
@@ -139,6 +145,16 @@ def version_files(folder: Path, listed: Sequence[str] = ()) -> list[Path]:
 def read_source(path: Path) -> bytes:
     """A Python file. Of one that is past the limit, no more than shows that it is."""
     return read_up_to(path, SOURCE_BYTES)
+
+
+def _text_of(source: Path, entry: str | None) -> bytes:
+    """An entry is judged as a file that imports it."""
+    if not entry:
+        return _read(source)
+    module, _, function = entry.partition(":")
+    first, dot, rest = function.partition(".")
+    lines = [f"from {module} import {first}", "", f"solve = {first}{dot}{rest}"]
+    return "\n".join([f'"""{entry}"""', "", *lines, ""]).encode()
 
 
 def _folder_name(source: Path) -> str:

@@ -11,7 +11,6 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, ValidationError
 from kernelmill.bundle import PACKAGE
 from kernelmill.engine.settings import THRESHOLD_PERCENT, Settings, TimerChoice
 from kernelmill.errors import UsageError
-from kernelmill.execution.dependencies import python_path
 from kernelmill.execution.host import INTERPRETER, Gpu, label_of, software
 from kernelmill.files import digest, digest_files
 from kernelmill.model import Model
@@ -106,7 +105,7 @@ def settle(options: Options, gpu: Gpu | None, image: str | None = None) -> Setti
     hardware = f"{gpu.name} {gpu.driver}" if gpu and on_gpu else ""
     timeout_s = float(options.timeout or (_GPU_TIMEOUT_S if on_gpu else _INTERPRETER_TIMEOUT_S))
     judge = digest_files(path for pattern in _JUDGE for path in PACKAGE.glob(pattern))
-    machine, programs = digest(judge, hardware), f"{image} {python_path()}" if image else repr(software())
+    machine, programs = digest(judge, hardware), image or repr(software())
     chosen = repr((timeout_s, options.memory, options.seed, options.timer, compiler_variables(os.environ)))
     return Settings(
         device=device,

@@ -44,7 +44,7 @@ class Draft:
             self.call = build(self.axes.values(program, self.axes.sizes), "meta")
         if not (tensors := self.call.tensors):
             raise UsageError("none of the inputs is a tensor")
-        self.dtype = _dtype_of(max(tensors.values(), key=torch.is_floating_point))
+        self.dtype = dtype_of(max(tensors.values(), key=torch.is_floating_point))
         self._origins = {name: origins.of(tensor) for name, tensor in tensors.items()}
         self._origins |= dict.fromkeys(self.call.parameters, "real")
         self._origins |= {name: "positive" for name in self.call.buffers if name.endswith("running_var")}
@@ -110,7 +110,7 @@ class Draft:
             return (
                 {"value": plain(name, value), **keyword} if keyword or isinstance(value, dict) else plain(name, value)
             )
-        origin, dtype = self._origins[name], _dtype_of(value)
+        origin, dtype = self._origins[name], dtype_of(value)
         is_implied = dtype == ("int64" if isinstance(origin, int) else self.dtype)
         values = {"index": self._bound(name, origin)} if isinstance(origin, int) else origin
         found = {"dtype": not is_implied and dtype, "values": values != "real" and values}
@@ -226,7 +226,7 @@ def _refusal(reference: Reference, case: Case) -> SpecError | None:
     return None
 
 
-def _dtype_of(tensor: torch.Tensor) -> str:
+def dtype_of(tensor: torch.Tensor) -> str:
     if (name := dtype_name(tensor.dtype)) not in get_args(DType):
         raise UsageError(f"a spec cannot express inputs of {name}")
     return name

@@ -15,14 +15,16 @@ from kernelmill.verify.shrink import Finding, shrink
 from kernelmill.verify.validation import Validation
 
 
-def validate_kernel(harness: Harness, kernel: Kernel, chosen_seed: int | None, kept: Sequence[Case]) -> ValidateRecord:
+def validate_kernel(
+    harness: Harness, kernel: Kernel, chosen_seed: int | None, kept: Sequence[Case], quick: bool
+) -> ValidateRecord:
     seed = secrets.randbits(48) if chosen_seed is None else chosen_seed
 
     def work(facts: Facts) -> None:
         validation = Validation(harness, kernel, seed, kept)
         facts["seed"] = seed
         try:
-            facts["coverage"] = validation.run()
+            facts["coverage"] = validation.run_quickly() if quick else validation.run()
         except KernelFault as fault:
             case = facts["failing_case"] = validation.failing_case
             if not case or fault.transient or fault.verdict not in ("wrong", "crashed"):
@@ -41,6 +43,6 @@ def _lesson(harness: Harness, kernel: Kernel, finding: Finding) -> Facts:
     hints, interpret = hints_for(harness, kernel, finding), not harness.device.has_clock
     if finding.fault.symptom == "memory" and not interpret and (stray := locate_stray_access(harness, kernel, finding)):
         hints, interpret = [Hint(f"Under the interpreter it {stray}."), *hints], True
-    harness.files |= repro_files(harness, finding, interpret=interpret)
+    harness.files |= {} if harness.example else repro_files(harness, finding, interpret=interpret)
     topic = finding.fault.failure.topic(tuple(hint.topic for hint in hints))
     return {"failing_case": finding.case, "hints": [hint.text for hint in hints], "help": topic, "repro": SCRIPT}

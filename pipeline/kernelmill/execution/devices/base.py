@@ -125,6 +125,10 @@ class Device(ABC):
         """Surrounds a call, and gives it its inputs. `host_s` is how long the launcher took the last time."""
         return nullcontext(tensors)
 
+    def warm_up(self) -> None:
+        """Does ahead what would make a worker's first call slow."""
+        return
+
     def drop_fixtures(self) -> None:
         """Lets go of the tensors that `under` keeps for its next use."""
         return

@@ -16,7 +16,7 @@ class DeviceLock(threading.local):
     def __init__(self, identity: str) -> None:
         self._identity = identity
         self._mode: int | None = None
-        self._use = -1
+        self._use = self._gate = -1
         self._waited_s = 0.0
 
     @property
@@ -45,16 +45,19 @@ class DeviceLock(threading.local):
                 yield
 
     @contextlib.contextmanager
-    def lent(self) -> Iterator[None]:
+    def lent(self, *, even_exclusive: bool = False) -> Iterator[None]:
         """Lets go of a shared hold while its holder has no use for the device."""
-        if self._mode != fcntl.LOCK_SH:
+        mode = self._mode
+        if mode is None or (mode == fcntl.LOCK_EX and not even_exclusive):
             yield
             return
-        fcntl.flock(self._use, fcntl.LOCK_UN)
+        for file in self._use, *[self._gate] * (mode == fcntl.LOCK_EX):
+            fcntl.flock(file, fcntl.LOCK_UN)
+        self._mode = None
         try:
             yield
         finally:
-            self._join_sharers()
+            self._take(mode)
 
     @contextlib.contextmanager
     def _hold(self, mode: int) -> Iterator[None]:
@@ -63,18 +66,20 @@ class DeviceLock(threading.local):
                 raise RuntimeError("a shared hold cannot become exclusive")
             yield
             return
-        is_timer = mode == fcntl.LOCK_EX
-        with self._open("gate") if is_timer else contextlib.nullcontext(-1) as gate, self._open("use") as self._use:
-            if is_timer:
-                self._wait_for(gate, fcntl.LOCK_SH)
-                self._wait_for(self._use, mode)
-            else:
-                self._join_sharers()
-            self._mode = mode
+        with self._open("gate") as self._gate, self._open("use") as self._use:
+            self._take(mode)
             try:
                 yield
             finally:
                 self._mode = None
+
+    def _take(self, mode: int) -> None:
+        if mode == fcntl.LOCK_EX:
+            self._wait_for(self._gate, fcntl.LOCK_SH)
+            self._wait_for(self._use, mode)
+        else:
+            self._join_sharers()
+        self._mode = mode
 
     def _join_sharers(self) -> None:
         """The gate stays shut while any timer waits or works.

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from kernelmill.bundle import PACKAGE
 from kernelmill.errors import MachineFault
+from kernelmill.execution.import_path import HOST_PATH
 from kernelmill.files import digest, digest_files
 
 SUPERVISOR = "_KERNELMILL_SUPERVISOR"  # the variable that names the socket of the run's supervisor
-HOST_PATH = "_KERNELMILL_HOST_PATH"  # the variable that tells a process in the image where the host has its modules
 
 # Variables that take effect while Python, torch or Triton start: each setting of them has a server of its own.
 _READ_AT_IMPORT = (

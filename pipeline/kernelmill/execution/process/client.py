@@ -15,7 +15,8 @@ from typing import Self
 
 from kernelmill.bundle import module_command
 from kernelmill.errors import MachineFault
-from kernelmill.execution.process.address import HOST_PATH, SUPERVISOR, address_for, door, supervisor_of
+from kernelmill.execution.import_path import HOST_PATH
+from kernelmill.execution.process.address import SUPERVISOR, address_for, door, supervisor_of
 from kernelmill.execution.process.supervisor import SERVER, call_supervisor, start_server
 from kernelmill.files import digest
 

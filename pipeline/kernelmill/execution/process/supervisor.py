@@ -12,6 +12,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -25,7 +26,7 @@ _EXIT_WAIT_S = 15  # a server that is still importing torch does not see its pip
 
 
 class Supervisor:
-    def __init__(self, python: str, container: Sequence[str] = ()) -> None:
+    def __init__(self, python: str = sys.executable, container: Sequence[str] = ()) -> None:
         """`container` is what stands before a command to run it where the jobs run."""
         self._command = [*container, *module_command(python, SERVER)]
         self._servers: list[subprocess.Popen[bytes]] = []

@@ -16,6 +16,7 @@ from kernelmill.execution.process.supervisor import SERVER
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LARGEST_FILE = 2**30
 _CENSUS_S = 0.5  # finding descendants means reading about every process of the host
+_ASLEEP_S, _STIRRING_S = 2.0, 0.05  # so long with less CPU time than this
 _OWN_MEMORY = re.compile(rb"^(?:RssAnon|RssShmem):\s+(\d+) kB", re.MULTILINE)
 
 
@@ -71,3 +72,16 @@ class MemoryGauge:
             with contextlib.suppress(OSError):
                 total += sum(map(int, _OWN_MEMORY.findall(Path(f"/proc/{pid}/status").read_bytes())))
         return total * 1024
+
+
+class SleepGauge:
+    """A process that waits for a GPU spins, so one that uses no CPU time has nothing running there."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self._used, self._since = pid, 0.0, time.monotonic()
+
+    def is_asleep(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            if (used := sum(psutil.Process(self._pid).cpu_times()[:2])) > self._used + _STIRRING_S:
+                self._used, self._since = used, time.monotonic()
+        return time.monotonic() - self._since > _ASLEEP_S

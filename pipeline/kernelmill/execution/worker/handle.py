@@ -14,9 +14,9 @@ from pydantic import ValidationError
 from kernelmill.errors import KernelFault, MachineFault, OutOfTime
 from kernelmill.execution.devices.base import Device
 from kernelmill.execution.devices.instruments import Round
-from kernelmill.execution.process.client import Child
 from kernelmill.execution.process.imports import is_built_in
-from kernelmill.execution.process.tree import MemoryGauge
+from kernelmill.execution.process.tree import MemoryGauge, SleepGauge
+from kernelmill.execution.worker import spares
 from kernelmill.execution.worker.failures import FROM_OUTSIDE
 from kernelmill.execution.worker.main import SHOW_STACK
 from kernelmill.execution.worker.messages import Load, Order, Reply, Series
@@ -41,14 +41,11 @@ class Worker:
         self._printed = b""
         self._place: str | None = None  # where its stack ended
         self._ready = self._closed = False
-        self._output, theirs = os.pipe()
-        os.set_blocking(self._output, False)
-        try:
-            target = "sanitizer:become_sanitized" if load.mode == "sanitize" else "main:serve"
-            variables = device.worker_variables if load.mode != "compile" else {}
-            self._child = Child(f"kernelmill.execution.worker.{target}", theirs, variables=variables)
-        finally:
-            os.close(theirs)
+        target = spares.SANITIZED if load.mode == "sanitize" else spares.PLAIN
+        self._variables = device.worker_variables if load.mode != "compile" else {}
+        spare = spares.take(target) if device.compiles and load.mode != "compile" else None
+        process = spare or spares.start(target, self._variables)
+        self._child, self._output = process.child, process.output
         self._memory = MemoryGauge(self._child.pid)
 
     def __enter__(self) -> Self:
@@ -121,7 +118,7 @@ class Worker:
 
     def _prepare(self) -> None:
         try:
-            self.ask(self._load.model_copy(update={"do": "prepare"}))
+            self.ask(self._load.model_copy(update={"do": "prepare", "environment": {**os.environ, **self._variables}}))
         except KernelFault as fault:
             raise MachineFault(f"a worker's process could not get ready: {fault.reason}") from None
 
@@ -166,16 +163,27 @@ class Worker:
         return finding_in(self._text())
 
     def _await(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
+        """Lets go of the device while the worker sleeps, so that a hang on the host holds up nobody else."""
+        lock, sleep = self._device.lock, SleepGauge(self._child.pid)
+        deadline, may_lend = lock.clock() + seconds, self._load.mode in ("launch", "far_end")
         watched: list[int] = [self._child.channel.fileno(), self._output]
-        while (left := deadline - time.monotonic()) > 0:
-            ready = wait(watched, min(left, _GAUGE_S))
-            if self._ready and self._memory.read() > self._load.memory_gb * 1e9:
-                raise KernelFault("host-memory", expected=self._load.memory_gb)
-            if watched[0] in ready:
-                return True
-            if ready and not self._collect():
-                watched.pop()
+        with contextlib.ExitStack() as loan:
+            is_lent = False
+            while (left := deadline - lock.clock()) > 0:
+                ready = wait(watched, min(left, _GAUGE_S))
+                if self._ready and self._memory.read() > self._load.memory_gb * 1e9:
+                    raise KernelFault("host-memory", expected=self._load.memory_gb)
+                if watched[0] in ready:
+                    return True
+                if ready and not self._collect():
+                    watched.pop()
+                if may_lend and sleep.is_asleep() != is_lent:
+                    if is_lent := not is_lent:
+                        loan.callback(self._child.send_signal, signal.SIGCONT)
+                        loan.enter_context(lock.lent(even_exclusive=True))
+                        loan.callback(self._child.send_signal, signal.SIGSTOP)  # until it has the device again
+                    else:
+                        loan.close()
         return False
 
     def _collect(self) -> bool:

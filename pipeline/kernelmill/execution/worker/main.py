@@ -47,7 +47,6 @@ _MODULE = "kernel"
 
 def serve(channel: Connection) -> None:
     confine()
-    watch_imports()
     faulthandler.enable()
     faulthandler.register(SHOW_STACK)
     host, reply = None, Reply()
@@ -57,6 +56,9 @@ def serve(channel: Connection) -> None:
             request = Request.validate_json(channel.recv_bytes())
             if host is None:
                 assert isinstance(request, Load)
+                if request.do == "warm_up":
+                    open_device(request.device).warm_up()
+                    continue
                 host = _Host(request, channel)
             try:
                 host.config = None if isinstance(request, Load) else request.config
@@ -115,7 +117,7 @@ class _Host:
         if not self._tampering:  # a baseline, for the spec's `check`
             return self._hand_over(request, self._bind(request.arguments, self._inputs(request))())
         assert self._load.allow_torch is not None
-        watch = Watch(self.device, self._load.allow_torch, self._watch)
+        watch = Watch(self.device, self._load.allow_torch, self._watch, lenient=self._load.lenient)
         host_s = self._watch.host_s if self._watch else 0.0
         slots = [self._tensor(slot, request.memory) for slot in request.results]
         self._launched.clear()
@@ -134,7 +136,10 @@ class _Host:
         watch.allocations.check()
         taken.check_ready()
         self._earlier.admit(taken.results, inputs, {given.name for given in request.arguments if given.mutated})
+        if watch.offence and not self._launched:
+            raise watch.offence
         return Reply(
+            arithmetic=sorted(watch.arithmetic),
             container=taken.container,
             returned=taken.returned,
             moved_bytes=self.device.moved_bytes() - moved_before + watch.moved_bytes,
@@ -169,7 +174,7 @@ class _Host:
     def compile(self, request: Invoke) -> Reply:
         call = self._bind(request.arguments, self._inputs(request))
         if not self._load.traced:
-            return Reply(compiled=self._compiler.kernels_of(call))
+            return Reply(compiled=self._compiler.kernels_of(call, has_values=request.memory is not None))
         for launch in self._compiler.launches_of(call):
             self._trace.note_launch(launch.function, launch.kernel, launch.grid, launch.arguments)
         return Reply()
@@ -194,6 +199,8 @@ class _Host:
 
     def prepare(self, load: Load) -> Reply:
         """Comes first, and runs none of the kernel's code."""
+        os.environ.update(load.environment)
+        watch_imports()
         if load.mode == "compile":
             self._compiler = Compiler(load.capability, load.chip)
         else:
@@ -227,7 +234,7 @@ class _Host:
             with self._notices.compiling():
                 ready_inductor()
         torch_namespaces()
-        self._tampering = TamperCheck(self.file) if load.allow_torch is not None else None
+        self._tampering = TamperCheck() if load.allow_torch is not None else None
         return Reply()
 
     def _timed_call(self, number: int, values: Values, memory: Shared) -> TimedCall:

@@ -60,7 +60,7 @@ class Shared(Model):
 
 
 class Load(Model):
-    do: Literal["prepare", "load", "offer", "finish_trace", "scratch"] = "load"
+    do: Literal["prepare", "load", "offer", "finish_trace", "scratch", "warm_up"] = "load"
     device: DeviceKind
     timeout_s: float
     memory_gb: float = MEMORY_GB
@@ -75,6 +75,8 @@ class Load(Model):
     traced: bool = False
     timer: Timer = "cupti"
     allow_torch: list[str] | None = None  # None: torch may do the arithmetic, as it does in a baseline
+    lenient: bool = False  # torch's arithmetic is reported, and is no fault
+    environment: dict[str, str] = {}  # with "prepare", since a spare was started in an earlier one
 
     model_config = Model.model_config | {"ser_json_bytes": "base64", "val_json_bytes": "base64"}
 
@@ -144,6 +146,7 @@ class Reply(Model):
     configs: Printable = ""  # those of a "next_config" call
     offered: list[Config] = []  # the file's CONFIGS
     untuned: Printable | None = None  # why it offers none
+    arithmetic: list[str] = []  # what torch has done for it, where that is only reported
     scratch: list[str] = []  # the tensors that it keeps
     precision: Precision = {}
     pace: Pace | None = None

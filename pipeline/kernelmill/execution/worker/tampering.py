@@ -5,11 +5,11 @@ import operator
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from kernelmill.errors import KernelFault
 from kernelmill.execution.devices.patching import Hook, around
+from kernelmill.execution.process.imports import install_folder, is_built_in
 
 # Here any change counts, and is looked for after every call. Elsewhere in torch and Triton, which patch themselves
 # as they go, only the kernel file's own functions count, and are looked for after the import.
@@ -24,8 +24,8 @@ _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE. torch.FloatTensor and its like 
 class TamperCheck:
     """Made before the kernel file is imported."""
 
-    def __init__(self, file: Path) -> None:
-        self._file = str(file)
+    def __init__(self) -> None:
+        self._earlier = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
         names = [name for name in sys.modules if name in _GUARDED or name.startswith("kernelmill.")]
         self._members = [
             (name, owner, len(owner), _code_in(name, owner), set(owner)) for name, owner in _namespaces(names)
@@ -46,7 +46,7 @@ class TamperCheck:
         """Takes 0.3 s in a fork, which has to copy each page that it looks at."""
         for name, owner in _namespaces([name for name in sys.modules if name.split(".")[0] in ("torch", "triton")]):
             for key, value in owner.items():
-                if type(value) is type(_is_code) and value.__code__.co_filename == self._file:
+                if type(value) is type(_is_code) and self._is_users(value.__code__.co_filename):
                     raise KernelFault("patches", f"{name}.{key}")
 
     def check_call(self) -> None:
@@ -61,6 +61,10 @@ class TamperCheck:
             if changed:
                 raise KernelFault("patches", f"{name}.{changed[0]}")
             seen[:] = owner.values()
+
+    def _is_users(self, file: str) -> bool:
+        """The kernel file, or a module that it has imported and that no package installed."""
+        return file.startswith("/") and not (is_built_in(file) or install_folder(file) or file in self._earlier)
 
     def _count_thread(self, start: Hook, *args: Any) -> Any:
         self._threads_started += 1

@@ -42,14 +42,15 @@ Taken = TypeVar("Taken")
 class Watch:
     """One judged call. `moved_bytes` and `launches` are those of the torch operators in it."""
 
-    def __init__(self, device: Device, allow_torch: Sequence[str], previous: "Watch | None") -> None:
+    def __init__(self, device: Device, allow_torch: Sequence[str], previous: "Watch | None", *, lenient: bool) -> None:
         self.device, self.allocations = device, Allocations()
         self.host_s = 0.0
         # Without the modes, the profiler's list cannot tell what was excused from what was not.
         self.uses_excuses: bool = bool(allow_torch) or bool(previous and previous.uses_excuses)
         self.allowed = {name.rpartition(".")[2] for name in allow_torch}
         self.moved_bytes = self.launches = self.floats_to_python = self.excused = 0
-        self._offence: KernelFault | None = None
+        self.offence: KernelFault | None = None
+        self.is_lenient, self.arithmetic = lenient, set[str]()
 
     def call(self, solve: Callable[[], Any], take: Callable[[Any], Taken], *, modes: bool) -> Taken:
         """`take` gets the result at once, since stopping the profiler would give other streams time to finish."""
@@ -62,15 +63,20 @@ class Watch:
                 self.host_s = time.perf_counter() - started
             with record_function(_EXCUSED):
                 taken = take(result)
-        if self._offence:  # the kernel caught it
-            raise self._offence
+        if self.is_lenient:
+            return taken
+        if self.offence:  # the kernel caught it
+            raise self.offence
         if (modes or not self.uses_excuses) and (name := self._unseen_arithmetic(profiler.kineto_results.events())):
-            self.object(f"calls aten.{name}, and hides it from the check")
+            self.object(f"calls aten.{name}, and hides it from the check", name)
         return taken
 
-    def object(self, message: str, code: str = "torch-arithmetic") -> None:
-        self._offence = KernelFault(code, message)
-        raise self._offence
+    def object(self, message: str, name: str, code: str = "torch-arithmetic") -> None:
+        """`name` is what `allow_torch` would have to list."""
+        self.offence = KernelFault(code, message)
+        self.arithmetic.add(name)
+        if not self.is_lenient:
+            raise self.offence
 
     def _unseen_arithmetic(self, events: list[Any]) -> str | None:
         excused_until = 0  # what a permitted operator does inside is its own business
@@ -121,10 +127,10 @@ class _Operators(TorchDispatchMode):
         if _is_view(func) or name in _HOUSEKEEPING or func.namespace == "profiler" or is_its_own:
             return func(*args, **kwargs)
         if not (name in _PERMITTED or name in watch.allowed or watch.excused):
-            watch.object(f"calls {func.overloadpacket}")
+            watch.object(f"calls {func.overloadpacket}", name)
         result = func(*args, **kwargs)
         if name == "randint" and result.numel() > _MOST_PARAMETERS and not (watch.excused or name in watch.allowed):
-            watch.object("calls aten.randint for more than a seed")
+            watch.object("calls aten.randint for more than a seed", name)
         if name not in _ALLOCATES:
             read = [] if name in _FILLS else args[1:] if name == "copy_" else args
             watch.moved_bytes += sum(t.nbytes for t in tree_leaves((read, result)) if isinstance(t, torch.Tensor))
@@ -144,10 +150,10 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         watch, name, kwargs = self._watch, getattr(func, "__name__", ""), kwargs or {}
-        if name in _TO_PYTHON and args[0].is_floating_point():
+        if name in _TO_PYTHON and args[0].is_floating_point() and name.strip("_") not in watch.allowed:
             watch.floats_to_python += args[0].numel()
             if watch.floats_to_python > _MOST_PARAMETERS:
-                watch.object(name, "host-arithmetic")
+                watch.object(name, name.strip("_"), "host-arithmetic")
         if name.strip("_") not in watch.allowed and name not in ("__repr__", "__format__"):
             return func(*args, **kwargs)
         watch.excused += 1

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import io
+import operator
 import sys
 import traceback
 from collections.abc import Callable
@@ -21,6 +23,7 @@ from kernelmill.execution.worker.messages import Argument, Container, unpack
 from kernelmill.failures import printable
 from kernelmill.records.op import SpecRecord
 from kernelmill.spec.case import Case
+from kernelmill.spec.example import OWN_VALUES, Example
 from kernelmill.spec.expression import evaluate
 from kernelmill.spec.inputs import Index, TensorInput
 from kernelmill.spec.loader import SPECS, spec_path
@@ -86,9 +89,12 @@ class _Operators(TorchDispatchMode):
 class Reference:
     """Whatever goes wrong in here is the spec's fault, unless the machine's."""
 
-    def __init__(self, snapshot: SpecRecord, torch_device: str) -> None:
+    def __init__(self, snapshot: SpecRecord, torch_device: str, example: Example | None = None) -> None:
         self.spec, self._device = snapshot.spec, torch_device
-        self._file = str(SPECS / self.spec.op / REFERENCE_FILE)
+        self._file = "<reference>" if example else str(SPECS / self.spec.op / REFERENCE_FILE)
+        self._example: dict[str, torch.Tensor] = (
+            torch.load(io.BytesIO(example.tensors), map_location=torch_device) if example else {}
+        )
         self._module = sys.modules["reference"] = ModuleType("reference")
         source = snapshot.reference_source or ""
         self._guarded("importing it", lambda: exec(compile(source, self._file, "exec"), vars(self._module)))
@@ -194,10 +200,15 @@ class Reference:
     def _draw(self, name: str, tensor: TensorInput, shape: list[int], case: Case, rng: torch.Generator) -> torch.Tensor:
         dtype = getattr(torch, tensor.dtype_in(case.dtype))
         distinct = [min(shape[0], 1), *shape[1:]] if shape and case.layouts.get(name) == "broadcast" else shape
-        if isinstance(tensor.values, Index):
-            drawn = values.draw_integers(0, max(self._formula(tensor.values.index, case), 1), distinct, rng).to(dtype)
+        bound = max(self._formula(tensor.values.index, case), 1) if isinstance(tensor.values, Index) else None
+        own = self._example.get(name) if case.ranges.get(name) == OWN_VALUES else None
+        if own is not None and own.ndim == len(shape) and all(map(operator.le, shape, own.shape)):
+            drawn = own[tuple(map(slice, distinct))].to(dtype, copy=True)
+            drawn = drawn % bound if bound and list(own.shape) != shape else drawn
+        elif bound:
+            drawn = values.draw_integers(0, bound, distinct, rng).to(dtype)
         else:
-            drawn = values.draw(tensor.values, case.ranges.get(name, values.UNIT), distinct, dtype, rng)
+            drawn = values.draw(str(tensor.values), case.ranges.get(name, values.UNIT), distinct, dtype, rng)
         return drawn.expand(shape).contiguous()
 
     def _made_inputs(self, case: Case, generator: torch.Generator) -> Inputs:
@@ -253,6 +264,8 @@ class Reference:
             raise SpecError(f"{place}: {what} failed: {printable(cause)}") from error
 
     def _place(self, lines: list[int | None]) -> str:
+        if self._file.startswith("<"):
+            return "kernelmill"
         if lines:
             return f"{self._file}:{lines[-1]}"
         return self._file if self.spec.reference.startswith(REFERENCE_FILE) else str(spec_path(self.spec.op))

@@ -1,5 +1,6 @@
 """What has to be bound into the container. Apptainer binds the working directory by itself, and little else."""
 
+import itertools
 import os
 import shlex
 import tempfile
@@ -10,7 +11,8 @@ from typing import Self
 from kernelmill.bundle import PACKAGE
 from kernelmill.errors import UsageError
 from kernelmill.execution.host import lock_folder
-from kernelmill.execution.process.address import HOST_PATH, private_folder
+from kernelmill.execution.import_path import HOST_PATH, HOST_ROOT, default_path
+from kernelmill.execution.process.address import private_folder
 from kernelmill.model import Model
 from kernelmill.spec.loader import SPECS
 from kernelmill.workspace.container.image import runtime
@@ -26,18 +28,26 @@ class Container(Model):
     image: str
     flags: str = ""  # the user's own, for Apptainer
     binds: list[str]
+    host_path: list[str] = []  # the folders of the host's modules
 
     @classmethod
     def of(cls, image: Path, flags: str = "") -> Self:
-        return cls(image=str(image), flags=flags, binds=workspace_binds())
+        return cls(image=str(image), flags=flags, binds=workspace_binds(), host_path=default_path())
 
     @property
     def variables(self) -> dict[str, str]:
-        return {HOST_PATH: ""}
+        return {HOST_PATH: os.pathsep.join(self.host_path)}
 
     def arguments(self, *, with_gpu: bool) -> list[str]:
         """Apptainer's, on this host."""
-        return [*["--nv"] * with_gpu, *bind_arguments([*self.binds, *node_binds()]), *shlex.split(self.flags)]
+        present = [Path(folder) for folder in self.host_path if Path(folder).is_dir()]
+        modules = [_mount(str(f), f"{HOST_ROOT}{f}", "ro") for f in present if set(present).isdisjoint(f.parents)]
+        return [
+            *["--nv"] * with_gpu,
+            *bind_arguments([*self.binds, *node_binds()]),
+            *itertools.chain(*modules),
+            *shlex.split(self.flags),
+        ]
 
     def command(self, *, with_gpu: bool) -> list[str]:
         """What stands before a command to run it in the container."""
@@ -65,9 +75,13 @@ def node_binds() -> list[str]:
 
 
 def bind_arguments(places: Iterable[str]) -> list[str]:
+    return [word for place in _outermost(map(Path, places)) for word in _mount(place, place)]
+
+
+def _mount(source: str, target: str, *options: str) -> list[str]:
     """--mount takes a line of CSV, and so any path. --bind would split one at a comma or a colon."""
-    quoted = [place.replace('"', '""') for place in _outermost(map(Path, places))]
-    return [word for place in quoted for word in ("--mount", f'type=bind,"src={place}","dst={place}"')]
+    source, target = source.replace('"', '""'), target.replace('"', '""')
+    return ["--mount", ",".join(["type=bind", f'"src={source}"', f'"dst={target}"', *options])]
 
 
 def _way_of(link: Path) -> Iterator[Path]:

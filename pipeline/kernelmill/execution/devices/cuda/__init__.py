@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import triton
 from triton.runtime.jit import JITFunction
 
 from kernelmill.errors import KernelFault, MachineFault
@@ -110,6 +111,12 @@ class CudaDevice(Device):
         if condition in ("fenced_after", "fenced_before", "exact"):
             return conditions.relocated(tensors, condition)
         return super().under(condition, tensors, host_s)
+
+    def warm_up(self) -> None:
+        poisoned = torch.empty(1024, dtype=torch.uint8, device="cuda").fill_(255)  # CUDA loads kernels at first use
+        torch.cat([poisoned, poisoned.clone()]).min().item()
+        poisoned.float().bfloat16()[::2].contiguous().equal(poisoned[::2].bfloat16())
+        triton.runtime.driver.active.get_current_target()
 
     def drop_fixtures(self) -> None:
         conditions.drop_fixtures()

@@ -48,7 +48,7 @@ class Compiler:
             self._launches.append(launch)
             return kernel
 
-    def launches_of(self, call: Callable[[], object]) -> list[Launch]:
+    def launches_of(self, call: Callable[[], object], *, has_values: bool = False) -> list[Launch]:
         self._launches = []
         try:
             call()
@@ -56,14 +56,19 @@ class Compiler:
             raise
         except Exception as error:
             # No kernel ran, so a launcher that reads a result may fail through no fault of its own.
-            if _arose_in_compiler(error):
+            if _arose_in_compiler(error) or (has_values and not self._launches):
                 raise
         launches, self._launches = self._launches, []
         return launches
 
-    def kernels_of(self, call: Callable[[], object]) -> list[CompiledKernel]:
+    def kernels_of(self, call: Callable[[], object], *, has_values: bool = False) -> list[CompiledKernel]:
         return list(
-            map(resources_of, {launch.kernel.hash: launch.kernel for launch in self.launches_of(call)}.values())
+            map(
+                resources_of,
+                {
+                    launch.kernel.hash: launch.kernel for launch in self.launches_of(call, has_values=has_values)
+                }.values(),
+            )
         )
 
 

@@ -77,16 +77,19 @@ class _CpuForCuda(TorchFunctionMode):
 
 
 def _launcher_wants_the_type() -> bool:
-    """Whether a kernel file is reading `x.device.type`. All others, and other uses of `x.device`, need the truth."""
+    """Whether the user's code is reading `x.device.type`. All others, and other uses of `x.device`, need the truth."""
     frame = inspect.currentframe()
     while frame and frame.f_code.co_name in ("_launcher_wants_the_type", "__torch_function__"):
         frame = frame.f_back
-    return bool(frame and "solve" in frame.f_globals and frame.f_lasti in _reads_before_type(frame.f_code))
+    is_users = frame and str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "triton", "kernelmill")
+    return bool(frame and is_users and frame.f_lasti in _reads_before_type(frame.f_code))
 
 
 @functools.cache
 def _reads_before_type(code: CodeType) -> set[int]:
-    steps = itertools.pairwise(step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    """In an assert, pytest keeps each intermediate value in a variable of its own."""
+    own = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG" and "@py_" not in step.argrepr)
+    steps = itertools.pairwise(own)
     return {read.offset for read, then in steps if (then.opname, then.argval) == ("LOAD_ATTR", "type")}
 
 

@@ -1,0 +1,215 @@
+"""The user's kernel, reference and example, as the engine takes them: a kernel file, a spec and a reference.py."""
+
+import inspect
+import io
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+
+from kernelmill.api.derive import Derivation
+from kernelmill.authoring.derive.naming import positional_names
+from kernelmill.engine.values import Op
+from kernelmill.errors import UsageError
+from kernelmill.execution.shipping import Adapted, as_source
+from kernelmill.records.environment import EnvironmentRecord
+from kernelmill.records.op import SpecRecord
+from kernelmill.spec.binding import bind_shapes
+from kernelmill.spec.case import Case
+from kernelmill.spec.example import OWN_VALUES, Example
+from kernelmill.spec.kernel import Kernel
+from kernelmill.spec.limits import TENSOR_BYTES
+from kernelmill.spec.loader import explain_refusal, read_keys, spec_file
+from kernelmill.spec.model import REFERENCE_FILE, Spec
+from kernelmill.verify.cases.layouts import DENSE, layouts_of
+
+SpecLike = str | os.PathLike[str] | Mapping[str, Any]
+
+_MOST_SENT = 2**28  # bytes of the example's own values
+_MAKE_INPUTS = """
+
+def make_inputs(axes, dtype, generator, device):
+    made = dict(_kept)
+    for name, at, axis in {following!r}:
+        made[name] = axes[axis] if at < 0 else [*made[name][:at], axes[axis], *made[name][at + 1 :]]
+    return made
+"""
+
+
+class UsersCall:
+    def __init__(
+        self,
+        kernel: Callable[..., Any],
+        reference: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        spec: SpecLike | None,
+    ) -> None:
+        if not (callable(kernel) and callable(reference)):
+            raise UsageError(
+                "give two functions, the kernel's launcher and its reference, and then the example's arguments"
+            )
+        args = [args] if isinstance(args, torch.Tensor) else list(args)
+        self.name, self._is_lenient = getattr(kernel, "__name__", type(kernel).__name__), spec is None
+        keys, self._source = _read(spec)
+        names = _names(kernel, reference, args, kwargs, keys)
+        given = dict(zip(names, args, strict=True)) | dict(kwargs)
+        inputs = {name: _as_input(name, value) for name, value in given.items() if _is_input(name, value)}
+        if not any(isinstance(value, torch.Tensor) for value in inputs.values()):
+            raise UsageError("none of the example's arguments is a tensor")
+        fixed = {name: value for name, value in given.items() if name not in inputs}
+        tuples = frozenset(name for name in inputs if isinstance(given[name], tuple))
+        self._kernel, self._reference = (Adapted(function, names, fixed, tuples) for function in (kernel, reference))
+        with torch.no_grad(), torch.random.fork_rng([]):
+            derived = self._derived = Derivation(lambda values: self._reference(**values), inputs, kwargs)
+        if derived.is_random and "check" not in self._source:
+            raise UsageError("the reference is random: give the path of a spec whose reference.py has a `check`")
+        self._inputs, self._spec = inputs, _merged(derived, inputs, keys)
+        self._kept = [name for name in derived.kept if "values" not in keys.get("inputs", {}).get(name, {})]
+        self.notes = [
+            f"{name} may be lengths, offsets or slots, so its values and all sizes stay the example's. "
+            "To vary them, give spec= the path of a spec that says how they are drawn."
+            for name in ([] if "make_inputs" in self._source else self._kept)
+        ]
+
+    def for_engine(self, environment: EnvironmentRecord) -> tuple[Op, Kernel]:
+        derived, device = self._derived, "cuda" if environment.platform.kind == "cuda" else "cpu"
+        following = [entry for entry in derived.following if entry[2] in self._spec.limits]
+        kept = {name: self._inputs[name] for name in (*self._kept, *(name for name, _, _ in following))}
+        made = as_source("_kept", kept, device) + _MAKE_INPUTS.format(following=following) if kept else ""
+        try:
+            reference = f"{made}\n{self._source}\n{as_source('reference', self._reference, device)}"
+            kernel = Kernel("kernel.py", as_source("solve", self._kernel, device).encode())
+        except Exception as error:
+            raise UsageError(
+                f"the kernel or the reference cannot be sent to another process ({error}): move it into a module, "
+                "or make what it refers to inside the function"
+            ) from error
+        own = {
+            name: tensor.detach().cpu().contiguous().clone()
+            for name, tensor in derived.tensors.items()
+            if tensor.nbytes <= _MOST_SENT
+        }
+        torch.save(own, saved := io.BytesIO())
+        layouts = {
+            name: found
+            for name, tensor in derived.tensors.items()
+            if (found := _layout(tensor)) in layouts_of(self._spec, name)
+        }
+        case = _case_of(self._spec, self._inputs, derived.dtype)
+        case = case.model_copy(update={"ranges": dict.fromkeys(own, OWN_VALUES), "layouts": layouts})
+        example = Example(case, saved.getvalue(), self._is_lenient)
+        return Op(SpecRecord(spec=self._spec, reference_source=reference), environment, example), kernel
+
+    def spec_without(self, case: Case) -> dict[str, Any]:
+        """The keys that leave out what a failing case has and the example has not."""
+        own = _case_of(self._spec, self._inputs, self._derived.dtype)
+        views = [
+            name for name, layout in case.layouts.items() if layout != DENSE and self._inputs[name].is_contiguous()
+        ]
+        keys = {
+            "inputs": {name: {"layout": "contiguous"} for name in views},
+            "axes": {axis: {"max": own.axes[axis]} for axis, size in case.axes.items() if size > own.axes[axis]},
+        }
+        return {key: value for key, value in keys.items() if value and self._is_lenient}
+
+
+def _read(spec: SpecLike | None) -> tuple[dict[str, Any], str]:
+    """Its keys, and the reference.py beside it."""
+    if spec is None or isinstance(spec, Mapping):
+        return dict(spec or {}), ""
+    path = spec_file(Path(spec)) if Path(spec).is_dir() else Path(spec)
+    beside = path.with_name(REFERENCE_FILE)
+    return read_keys(path), beside.read_text("utf-8-sig") if beside.is_file() else ""
+
+
+def _names(
+    kernel: Any, reference: Any, args: list[Any], kwargs: Mapping[str, Any], keys: Mapping[str, Any]
+) -> list[str]:
+    """Of the positional arguments: the spec's if it lists them all, else the kernel's own, else the reference's."""
+    listed = [name for name in keys.get("inputs") or () if name not in kwargs]
+    own = positional_names(kernel if _has_names(kernel) else reference, args, kwargs)
+    return listed[: len(args)] if len(listed) >= len(args) and not set(listed) <= set(own) else own
+
+
+def _has_names(function: Any) -> bool:
+    try:
+        return any(given.kind < given.VAR_POSITIONAL for given in inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return False
+
+
+def _is_input(name: str, value: Any) -> bool:
+    """Whether a spec can hold it. Any other argument, such as a dtype, is passed as it is."""
+    if isinstance(value, torch.Tensor):
+        return True
+    if isinstance(value, list | tuple) and any(isinstance(item, torch.Tensor) for item in value):
+        raise UsageError(f"{name} is a list of tensors: wrap both functions so that each tensor is an argument")
+    items = value if isinstance(value, list | tuple) else [value]
+    return all(item is None or type(item) in (bool, int, float, str) for item in items)
+
+
+def _as_input(name: str, value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.requires_grad:
+        raise UsageError(f"{name} requires a gradient, and only the forward pass can be judged: pass {name}.detach()")
+    return value if isinstance(value, torch.Tensor) else json.loads(json.dumps(value))
+
+
+def _merged(derived: Derivation, inputs: Mapping[str, Any], keys: Mapping[str, Any]) -> Spec:
+    """The user's keys go over the derived ones, input by input and axis by axis."""
+    own = derived.content
+    merged = dict(own["inputs"])
+    for name, given in (keys.get("inputs") or {}).items():
+        if name in derived.tensors and isinstance(given, Mapping):
+            merged[name] = (merged[name] if "shape" not in given else {"keyword": merged[name]["keyword"]}) | dict(
+                given
+            )
+        elif name in merged:
+            merged[name] = {"keyword": merged[name]["keyword"]} | (
+                dict(given) if isinstance(given, Mapping) else {"value": given}
+            )
+        else:
+            raise UsageError(f'spec names the input "{name}", but the example has {", ".join(merged)}')
+    renames = any("shape" in given for given in (keys.get("inputs") or {}).values() if isinstance(given, Mapping))
+    axes = {} if renames else dict(own["axes"])
+    for name, limits in (keys.get("axes") or {}).items():
+        axes[name] = dict(limits) if "choice" in limits else axes.get(name, {}) | dict(limits)
+    content = (
+        own
+        | dict(keys)
+        | {"op": "check", "reference": f"{REFERENCE_FILE}:reference", "inputs": merged, "axes": axes, "versions": []}
+    )
+    try:
+        if "workloads" not in content:
+            outline = Spec.model_construct(op="", inputs=Spec.inputs_from(merged), dtypes=[], workloads=[])
+            case = _case_of(outline, inputs, derived.dtype)
+            content["dtypes"] = list(dict.fromkeys([derived.dtype, *content["dtypes"]]))
+            content["workloads"] = [{**case.sizes, "dtype": derived.dtype}]
+        spec = Spec.model_validate(content)
+    except ValidationError as error:
+        raise UsageError(f"spec: {explain_refusal(error)}") from None
+    if objection := spec.objection(_case_of(spec, inputs, derived.dtype)):
+        raise UsageError(f"the example lies outside the spec: it {objection}")
+    return spec
+
+
+def _case_of(spec: Spec, inputs: Mapping[str, Any], dtype: str) -> Case:
+    shapes = [(name, tensor.shape, inputs[name].shape) for name, tensor in spec.tensors.items()]
+    scalars = {name: inputs[name] for name in spec.scalars}
+    try:
+        axes, batch = bind_shapes(shapes, dict.fromkeys(spec.limits, range(TENSOR_BYTES)), scalars)
+        sizes = {axis: axes[axis] for axis in spec.limits}
+    except (ValueError, KeyError) as error:
+        raise UsageError(f"the example does not fit the spec's shapes: {error}") from None
+    return Case(axes=sizes, batch=batch, dtype=dtype, scalars={name: scalars[name] for name in spec.varying})
+
+
+def _layout(tensor: torch.Tensor) -> str:
+    """The one of the judge's that is nearest to the example's."""
+    if tensor.is_contiguous():
+        return DENSE
+    return "broadcast" if not tensor.stride(0) else "sliced" if tensor.stride(-1) == 1 else "strided"
