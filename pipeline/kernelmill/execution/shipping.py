@@ -164,4 +164,6 @@ def _kernel(make: Callable[..., Any], function: FunctionType, options: dict[str,
 
 
 def _operator(name: str, schema: str, function: Callable[..., Any]) -> Any:
-    return torch.library.custom_op(name, function, mutates_args="unknown", schema=schema)
+    given = torch._C.parse_schema(f"{name}{schema}").arguments
+    mutated = [argument.name for argument in given if argument.alias_info and argument.alias_info.is_write]
+    return torch.library.custom_op(name, function, mutates_args=mutated, schema=schema)
