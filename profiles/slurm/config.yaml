@@ -14,7 +14,7 @@ resources:
 
 # For each rule. A Slurm job asks for the sum of its rules' times, counting those side by side once.
 default-resources:
-  gres: "'gpu:1'" # or gpu:h200:1. Unlike `gpu`, it is not summed: the rules of a job share the card
+  gres: "'gpu:1'" # or gpu:h200:1. Unlike `gpu`, it is not summed: the rules of a job share the GPU
   mem_mb: 12000 # above kernelmill's limit for a kernel, so that the kernel is ended and not the job
   runtime: 2 # minutes
   # slurm_partition: gpu
