@@ -164,7 +164,8 @@ class Workspace:
 
     def check(self, op, version, *flags, config=()):
         """What `kernelmill check --json` says."""
-        command = self.kernelmill("check", f"specs/{op}/{version}.py", "--json", *flags, config=config)
+        name = f"{version}.py" if self.file(op, f"{version}.py").exists() else version
+        command = self.kernelmill("check", f"specs/{op}/{name}", "--json", *flags, config=config)
         done = subprocess.run(command, cwd=self.root, capture_output=True, text=True)
         assert done.returncode in (0, 3) and "Traceback" not in done.stderr, done.stdout + done.stderr
         return json.loads(done.stdout)

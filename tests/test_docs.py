@@ -10,6 +10,7 @@ import shlex
 import pytest
 
 from kernelmill.cli.parser import make_parser
+from kernelmill.failures import KINDS
 from kernelmill.spec.loader import load_spec
 from kernelmill.workspace.settings import Options
 from manual import FENCED, PAGES, examples
@@ -38,13 +39,23 @@ def test_its_links_commands_and_settings_exist(page):
 
 
 def test_the_example_spec_loads_and_its_sweep_is_six_workloads(tmp_path):
-    spec, sweep = examples("docs/specs.md", "yaml")
+    spec, sweep, entry = examples("docs/specs.md", "yaml")
     folder = tmp_path / "softmax"
     folder.mkdir()
     (folder / "v1.py").touch()
     for text, workloads in (spec, 1), (re.sub(r"workloads:.*\n.*\n", sweep, spec), 6):
         (folder / "spec.yaml").write_text(text)
         assert len(load_spec(folder).workloads) == workloads
+    (folder / "spec.yaml").write_text(spec.partition("versions:")[0] + entry)
+    assert load_spec(folder).versions[0].name == "ours"
+
+
+def test_every_code_of_a_failure_is_listed_under_its_verdict():
+    rows = re.findall(
+        r"^\| (`.*)", prose_of(CHECKOUT / "docs/results.md").partition("| verdict | codes |")[2], re.MULTILINE
+    )
+    listed = {code: codes[0] for codes in (re.findall("`(.*?)`", row) for row in rows) for code in codes}
+    assert listed == {code: kind.verdict for code, kind in KINDS.items()}
 
 
 def test_the_editors_entry_for_the_server_is_a_command():

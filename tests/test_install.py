@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -15,14 +17,14 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from manual import examples
-from support import CHECKOUT
+from support import CHECKOUT, IMPORTS, edited
 
 
-def run(*command, cwd, **settings):
-    """The output of a command that must succeed, and that no variable leads back to the checkout."""
+def run(*command, cwd, status=0, **settings):
+    """The output of a command that must end with `status`, and that no variable leads back to the checkout."""
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | settings
     done = subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True, timeout=600, check=False)
-    assert done.returncode == 0, f"{command} exited with {done.returncode}\n{done.stdout}\n{done.stderr}"
+    assert done.returncode == status, f"{command} exited with {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done.stdout
 
 
@@ -136,3 +138,34 @@ def test_the_image_pins_every_dependency_within_its_range():
     for needed in map(Requirement, project["dependencies"]):
         pin = pins.get(canonicalize_name(needed.name))
         assert pin and pin in needed.specifier, f"renew containers/requirements.txt: {needed} is needed, not {pin}"
+
+
+MY_KERNELS = f"""{IMPORTS}
+@triton.jit
+def rows(x_ptr, out_ptr, N, BLOCK: tl.constexpr):
+    lanes = tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + tl.program_id(0) * N + lanes, lanes < N, other=float("-inf"))
+    powers = tl.exp(x - tl.max(x))
+    tl.store(out_ptr + tl.program_id(0) * N + lanes, powers / tl.sum(powers), lanes < N)
+
+def softmax(x):
+    assert x.is_contiguous()
+    out = torch.empty_like(x)
+    rows[(len(x),)](x, out, x.shape[1], triton.next_power_of_2(x.shape[1]))
+    return out
+"""
+
+
+@pytest.mark.installs
+def test_with_the_wheel_pytest_passes_a_right_softmax_and_fails_a_wrong_one(wheel, environment, tmp_path):
+    python = environment / "bin/python"
+    run(python, "-m", "pip", "install", "--ignore-installed", "--no-deps", wheel, cwd=tmp_path)
+    (test,) = examples("docs/python.md", "python")
+    for name, kernels in ("right", MY_KERNELS), ("wrong", edited(MY_KERNELS, 'float("-inf")', "0.0")):
+        (tmp_path / f"{name}.py").write_text(kernels)
+        (tmp_path / f"test_{name}.py").write_text(test.replace("my_kernels", name))
+    printed = run(python, "-m", "pytest", "-n2", cwd=tmp_path, status=1)
+    assert "1 failed, 1 passed" in printed and "spec={'inputs': {'x': {'layout': 'contiguous'}}}" in printed
+    case = re.search(r"softmax: wrong\. x = float32\[1, \d\].*", printed)[0]
+    again = shlex.split(re.search(r"Repeat: (pytest test_wrong.py::test_softmax .*)", printed)[1])
+    assert case in run(python, "-m", *again, cwd=tmp_path, status=1)

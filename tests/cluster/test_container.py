@@ -55,6 +55,20 @@ def image(first_run, apptainer):
     return built
 
 
+@pytest.fixture
+def own_code(tmp_path, monkeypatch):
+    """A workspace with a wrong helper, and a wrong entry that lies outside it."""
+    (tmp_path / "site").mkdir()
+    (tmp_path / "temporary").mkdir()
+    (tmp_path / "site/our_package.py").write_text(ONLY_INSIDE + WRONG)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    monkeypatch.setenv("APPTAINER_NO_MOUNT", "tmp")
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))
+    spec = ADD_SPEC + "versions: [{name: ours, entry: 'our_package:solve'}]\n"
+    files = {"_helper": ONLY_INSIDE + WRONG, "v1": "from _helper import solve\n"}
+    return Workspace(tmp_path / "workspace", INTERPRETER).add("add", spec, files).root
+
+
 def test_a_plain_run_builds_the_image_and_its_records_come_from_inside(first_run, image):
     workspace, printed = first_run
     assert workspace.verdicts("add") == {"v1": "passed", "v2": "wrong"}
@@ -89,11 +103,23 @@ def test_a_named_image_serves_from_job_to_job_when_it_is_mounted_through_fuse(im
 
 
 @pytest.mark.slurm
-def test_slurms_jobs_run_in_the_container_with_their_gpu(slurm, image, tmp_path):
-    workspace = Workspace(tmp_path, INTERPRETER, config=[f"image={image}"], prefix=slurm.prefix)
+def test_slurms_jobs_run_in_the_container_with_their_gpu_and_the_users_code(slurm, image, own_code):
+    workspace = Workspace(own_code, INTERPRETER, config=[f"image={image}"], prefix=slurm.prefix)
     given_one = "import os\nassert os.environ['CUDA_VISIBLE_DEVICES'] in '01'\n"
-    workspace.add("add", ADD_SPEC, {"v1": ONLY_INSIDE + given_one + WRONG}).run(flags=SLURM)
-    assert workspace.verdicts("add") == {"v1": "wrong"}
+    workspace.file("add", "_helper.py").write_text(ONLY_INSIDE + given_one + WRONG)
+    workspace.run(flags=SLURM)
+    assert workspace.verdicts("add") == {"ours": "wrong", "v1": "wrong"}
+
+
+def test_check_works_in_the_container_and_sees_a_change_to_the_users_package(image, own_code):
+    workspace = Workspace(own_code, INTERPRETER, config=[f"image={image}"])
+    assert [workspace.check("add", name)["verdict"] for name in ("v1", "ours")] == ["wrong", "wrong"]
+    workspace.new_work()
+    (own_code.parent / "site/our_package.py").write_text(ONLY_INSIDE + ADD)
+    assert workspace.check("add", "ours")["verdict"] == "passed"
+    assert ("validate", "ours") in workspace.new_work()
+    workspace.run()
+    assert not workspace.new_work()
 
 
 def test_a_build_that_fails_says_why_and_what_else_to_do(apptainer, tmp_path):

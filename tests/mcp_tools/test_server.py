@@ -5,10 +5,12 @@ import os
 import sys
 
 import anyio
+import psutil
+import pytest
 from mcp import Client, StdioServerParameters
 
 from kernelmill.bundle import module_command
-from support import ADD, ADD_SPEC, INTERPRETER, THREE_ADDS, WRONG, edited
+from support import ADD, ADD_SPEC, INTERPRETER, THREE_ADDS, WRONG, edited, gated, until
 
 REFERENCE = "def reference(x, y):\n    print('noise')\n    return x + y\n"
 INPUTS = "import torch\nn = 3000\nargs = [torch.randn(n, device='cuda'), torch.randn(n).cuda()]\nkwargs = {}\n"
@@ -33,6 +35,7 @@ def converse(workspace, talk, *flags):
             async def call(tool, refused=False, **arguments):
                 result = await client.call_tool(tool, arguments, progress_callback=note)
                 assert result.is_error == refused, result.content[0].text
+                call.data = result.structured_content
                 return result.content[0].text
 
             await talk(call)
@@ -91,9 +94,34 @@ def test_a_spec_of_the_users_stays_and_a_fault_at_other_inputs_becomes_the_verdi
         )
         reply = await call("measure_kernel_time", test_input_code=INPUTS.replace("3000", "2777"))
         assert "add v1: wrong" in reply and "float32[2777]" in reply
+        failure = call.data["failure"]
+        assert (failure["code"], failure["case"]["axes"], failure["place"]) == ("unwritten", {"N": 2777}, [2776])
+        assert failure["got"] == "NaN" and isinstance(failure["expected"], float) and call.data["text"] == reply
 
     converse(workspace, talk)
     assert workspace.file("add", "spec.yaml").read_text() == spec
+    assert workspace.check("add", "v1", config=[TIMEOUT])["failure"]["got"] == "NaN"  # JSON has no bare NaN
+    assert workspace.ops["add"]["versions"]["v1"]["failure"]["got"] == "NaN"
+
+
+def test_a_server_that_is_killed_in_a_call_leaves_the_workspace_free(workspace, tmp_path):
+    workspace.add("add", ADD_SPEC, {"v1": gated(tmp_path / "gate")})
+
+    async def kill():
+        await anyio.to_thread.run_sync(until, (tmp_path / "gate.reached").exists)
+        (server,) = [child for child in psutil.Process().children() if "mcp" in child.cmdline()]
+        server.kill()
+
+    async def talk(call):
+        await call("set_kernel_name", name="add")
+        async with anyio.create_task_group() as group:
+            group.start_soon(kill)
+            with pytest.raises(Exception, match="closed"):
+                await call("validate_correctness")
+
+    converse(workspace, talk)
+    workspace.add("add", ADD_SPEC, {"v1": WRONG})
+    assert "waiting" not in workspace.run(TIMEOUT) and workspace.verdicts("add") == {"v1": "wrong"}
 
 
 def test_the_knowledge_and_bad_input(workspace):

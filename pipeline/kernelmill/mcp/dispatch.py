@@ -10,6 +10,7 @@ from typing import Any
 
 from kernelmill.authoring.workbench import Progress, Workbench
 from kernelmill.errors import DamagedRecord, KernelmillError, UsageError
+from kernelmill.failures import Failure
 from kernelmill.files import append_line
 from kernelmill.mcp.context import Usage
 from kernelmill.mcp.tools import TOOLS, Tools
@@ -26,7 +27,7 @@ class Dispatcher:
         # Read once, so that another server in the workspace cannot change this one's op.
         self._conversation = _recall(Workbench(config))
 
-    def call(self, name: str, arguments: dict[str, Any], progress: Progress) -> str:
+    def call(self, name: str, arguments: dict[str, Any], progress: Progress) -> tuple[str, Failure | None]:
         """Raises KernelmillError if the call is refused. A kernel that fails is a result."""
         started, tool, bench = time.monotonic(), TOOLS[name], Workbench(self._config, progress)
         with self._alone(progress) if tool.changes else contextlib.nullcontext():
@@ -45,7 +46,7 @@ class Dispatcher:
                     tools.conversation.write(bench.layout.conversation)
                 self._usage.add(name, json.dumps(arguments), reply)
                 _log(bench, name, arguments, before, tools.conversation, reply, time.monotonic() - started)
-        return reply + self._usage.warning()
+        return reply + self._usage.warning(), tools.failure
 
     @contextlib.contextmanager
     def _alone(self, progress: Progress) -> Iterator[None]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import json
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -11,8 +12,11 @@ from typing import Any
 import anyio
 from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import CallToolResult, TextContent
+from pydantic import TypeAdapter
 
 from kernelmill.errors import KernelmillError
+from kernelmill.failures import Failure
 from kernelmill.mcp.dispatch import Dispatcher
 from kernelmill.mcp.tools import TOOLS, Tools
 
@@ -33,10 +37,10 @@ def serve(config: Sequence[str], context_budget: int) -> None:
     server.run()
 
 
-def _handler(dispatcher: Dispatcher, name: str) -> Callable[..., Awaitable[str]]:
+def _handler(dispatcher: Dispatcher, name: str) -> Callable[..., Awaitable[CallToolResult]]:
     """Has the method's arguments, and runs it on a thread."""
 
-    async def handle(ctx: Context[None, Any], **arguments: Any) -> str:
+    async def handle(ctx: Context[None, Any], **arguments: Any) -> CallToolResult:
         steps, told = itertools.count(1), time.monotonic()
 
         def progress(line: str | None) -> None:
@@ -48,13 +52,18 @@ def _handler(dispatcher: Dispatcher, name: str) -> Callable[..., Awaitable[str]]
                     anyio.from_thread.run(ctx.report_progress, next(steps), None, (line or "working")[:200])
 
         try:
-            return await anyio.to_thread.run_sync(functools.partial(dispatcher.call, name, arguments, progress))
+            text, failure = await anyio.to_thread.run_sync(
+                functools.partial(dispatcher.call, name, arguments, progress)
+            )
         except (KernelmillError, OSError) as error:
             raise ToolError(str(error)) from None
+        # Some clients show their model only the structured content, so that has the text too.
+        data = failure and {"text": text, "failure": json.loads(TypeAdapter(Failure).dump_json(failure))}
+        return CallToolResult(content=[TextContent(type="text", text=text)], structured_content=data)
 
     method = getattr(Tools, name)
     _, *own = inspect.signature(method).parameters.values()
     context = inspect.signature(handle).parameters["ctx"]
-    handle.__signature__ = inspect.Signature([context, *own], return_annotation=str)  # type: ignore[attr-defined]
+    handle.__signature__ = inspect.Signature([context, *own], return_annotation=CallToolResult)  # type: ignore[attr-defined]
     handle.__name__, handle.__doc__ = name, inspect.getdoc(method)
     return handle

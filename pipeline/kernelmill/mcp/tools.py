@@ -12,6 +12,7 @@ from kernelmill.authoring.versions import add_version, folder_of
 from kernelmill.authoring.workbench import Workbench
 from kernelmill.errors import UsageError
 from kernelmill.execution.host import find_gpus
+from kernelmill.failures import Failure
 from kernelmill.mcp.context import FULL, Usage
 from kernelmill.mcp.specs import OpSpec
 from kernelmill.records.conversation import Conversation
@@ -50,6 +51,7 @@ class Tools:
 
     def __init__(self, bench: Workbench, conversation: Conversation, usage: Usage) -> None:
         self._bench, self.conversation, self._usage = bench, conversation, usage
+        self.failure: Failure | None = None  # of the kernel that this call has rejected
 
     @tool()
     def get_current_status(self) -> str:
@@ -153,6 +155,7 @@ class Tools:
             entry, call = version.summary, str(getattr(version.records.get("run"), "call", None))
         has_failed = entry.verdict is not None and entry.stage in ("write", "run")
         self._update(state="write" if has_failed else "evaluation")
+        self.failure = entry.failure if has_failed else None
         outcome = (
             failure_in_words(entry, file, _read_more) if has_failed else f"ran on {call}. Its result was not judged."
         )
@@ -285,6 +288,7 @@ class Tools:
         if trial:
             tried = self._try(trial, file)
             entry, has_passed = tried.summary, tried.summary.verdict == "passed"
+            self.failure = entry.failure
             if not has_passed and example:
                 self._spec.adopt_failure(file.stem, tried.failed_cases)
             figures = "; ".join(figure.in_words for figure in tried.figures)
@@ -292,6 +296,7 @@ class Tools:
             lines.append(f"With your code in place of the spec's, which stays as it is: {outcome}")
         self._bench.judge(self._op)
         check = check_of(self._bench.results(self._op), file.stem)
+        self.failure = check.failure or self.failure
         self._update(state="end" if has_passed and check.verdict == "passed" and check.state == "end" else "write")
         return self._reply(check.in_words(_read_more), *lines, *notes)
 

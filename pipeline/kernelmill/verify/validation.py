@@ -6,6 +6,7 @@ import math
 import statistics
 import traceback
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from kernelmill.errors import KernelFault, OutOfTime, SpecError
 from kernelmill.execution.worker.handle import Worker
@@ -20,6 +21,8 @@ from kernelmill.verify.harness import Harness
 from kernelmill.verify.leniency import excuses, narrower_spec, plainer
 from kernelmill.verify.oracle.chunks import usable_batch_axes
 from kernelmill.verify.validator import DrawnCase, PassedCall, Validator
+
+Refusals = list[tuple[Case, KernelFault | SpecError]]
 
 _STRESS_EVERY = 10
 _FEWEST_FOR_A_BIAS = 8
@@ -37,7 +40,7 @@ class Validation:
         self._checks: list[str] = []
         self._not_covered = [*self._plan.not_covered, *harness.device.blind_spots]
         self._too_slow: list[str] = []
-        self._refused: list[tuple[Case, KernelFault | SpecError]] = []
+        self._refused: Refusals = []
         self.failing_case: Case | None = None  # None also if it failed in a way that judging a case would not show
 
     def run(self) -> Coverage:
@@ -47,9 +50,11 @@ class Validation:
         helpers = spare_cores() if harness.device.compiles else 0
         with compiling_ahead(harness, self._kernel, cases, helpers), contextlib.ExitStack() as stack:
             sanitized = None
-            if (
-                helpers and not harness.environment.without_sanitizer
-            ):  # it is no fork, and takes seconds to import torch
+            if not harness.device.has_clock:  # compiling needs no oracle, so another core can do it meanwhile
+                thread, compiler = stack.enter_context(ThreadPoolExecutor(1)), harness.kernel(self._kernel, "compile")
+                stack.callback(compiler.kill)
+                compiled = thread.submit(self._compile, compiler)
+            elif helpers and not harness.environment.without_sanitizer:  # it takes seconds to import torch
                 sanitized = stack.enter_context(contextlib.closing(harness.kernel(self._kernel, "sanitize")))
             workloads = self._judge_all()
             if plan.tall:
@@ -59,7 +64,9 @@ class Validation:
             if harness.device.has_clock:
                 self._sanitize(sanitized)
             else:
-                self._compile()
+                count, refused = compiled.result()
+                self._refused += refused
+                self._checks.append(f"the bounds of every load and store; {count} cases compiled for sm_90")
                 self._try_far_ends()
         return self._coverage(workloads)
 
@@ -114,7 +121,7 @@ class Validation:
     def _put(
         self, validator: Validator, case: Case, batch_axes: Sequence[str] | None = None, **depth: bool
     ) -> PassedCall | None:
-        with self._excusing(case):
+        with self._excusing(case, self._refused):
             drawn = DrawnCase(self._harness, case, batch_axes)
             self.failing_case = drawn.case
             try:
@@ -126,13 +133,13 @@ class Validation:
         return None
 
     @contextlib.contextmanager
-    def _excusing(self, case: Case) -> Iterator[None]:
+    def _excusing(self, case: Case, refused: Refusals) -> Iterator[None]:
         try:
             yield
         except (KernelFault, SpecError) as error:
             if not excuses(self._harness.example, case, error):
                 raise
-            self._refused.append((case, error.with_traceback(None)))
+            refused.append((case, error.with_traceback(None)))
 
     def _refusals(self) -> list[str]:
         """One for each line of the launcher that has refused cases."""
@@ -167,7 +174,7 @@ class Validation:
             with harness.kernel(self._kernel) as worker:
                 for case in variants:
                     self.failing_case = case
-                    with self._excusing(case):
+                    with self._excusing(case, self._refused):
                         self._passed.append(Validator(harness, worker).judge(DrawnCase(harness, case)))
         except (OutOfTime, KernelFault) as error:
             if isinstance(error, KernelFault) and error.verdict != "timeout":
@@ -220,22 +227,23 @@ class Validation:
         cases = small[:: max(len(small) // _SANITIZED_CASES, 1)]
         with started or harness.kernel(self._kernel, "sanitize") as worker:
             for case in cases:
-                with self._excusing(case):
+                with self._excusing(case, self._refused):
                     harness.launch(worker, case, "exact")
         self._checks.append(f"{len(cases)} cases under compute-sanitizer")
 
-    def _compile(self) -> None:
+    def _compile(self, compiler: Worker) -> tuple[int, Refusals]:
         """The interpreter accepts code that the compiler refuses, and grids that a GPU would not launch."""
         harness, generated = self._harness, self._plan.generated
         cases = [self._small.model_copy(update={"dtype": dtype}) for dtype in harness.spec.dtypes]
         cases += generated[:1]  # a size of 1 is compiled as a constant
         cases += self._compilable(self._plan.extremes)
-        with harness.kernel(self._kernel, "compile") as worker:
+        refused: Refusals = []
+        with compiler:
             for case in cases:
-                with self._excusing(case):
-                    harness.compile(worker, case)
-            harness.note_scratch(worker)
-        self._checks.append(f"the bounds of every load and store; {len(cases)} cases compiled for sm_90")
+                with self._excusing(case, refused):
+                    harness.compile(compiler, case)
+            harness.note_scratch(compiler)
+        return len(cases), refused
 
     def _compilable(self, cases: Sequence[Case]) -> list[Case]:
         return [case for case in cases if cost(self._harness.spec, case).elements <= _COMPILED_ELEMENTS]

@@ -23,19 +23,24 @@ def benchmark_kernel(harness: Harness, kernel: Kernel, coverage: Coverage, confi
     def work(facts: Facts) -> None:
         covered = {index: harness.spec.workload_cases[index] for index in coverage.workloads}
         facts["chip"] = harness.device.chip
-        if harness.device.has_clock:
-            whole = timed_workloads(harness, covered)
-            facts["configs"] = configs
-            with ThreadPoolExecutor(1) as thread:  # it needs no GPU, and fits in while the timer's process starts
-                described = thread.submit(_describe, harness, kernel, whole, configs)
-                facts["timings"] = time_alone(harness, version_contender(harness, kernel, whole, configs))
-            facts["compiled"] = described.result()
-        else:
-            facts["compiled"] = _describe(harness, kernel, list(covered), {})
+        timed = timed_workloads(harness, covered) if harness.device.has_clock else list(covered)
+        with ThreadPoolExecutor(1) as thread:  # describing needs no device
+            described = thread.submit(_describe, harness, kernel, timed, configs if harness.device.has_clock else {})
+            if harness.device.has_clock:
+                facts["configs"] = configs
+                facts["timings"] = time_alone(harness, version_contender(harness, kernel, timed, configs))
+            else:
+                traffic = _count_traffic(harness, kernel, covered)
+        facts["compiled"] = described.result()
+        if not harness.device.has_clock:
             if facts["compiled"].keys() != covered.keys():  # if the kernel is at fault, this raises
                 with harness.kernel(kernel, "compile") as compiler:
                     facts["compiled"] = {index: harness.compile(compiler, case) for index, case in covered.items()}
-            facts["traffic"] = _count_traffic(harness, kernel, covered, facts["compiled"])
+            for index, counted in traffic.items():
+                counted.compiled.extend(
+                    CompiledKernel(**k.model_dump(include=_RESOURCES)) for k in facts["compiled"][index]
+                )
+            facts["traffic"] = traffic
 
     return decide(harness, kernel, BenchmarkRecord, work)
 
@@ -59,7 +64,7 @@ def _describe(harness: Harness, kernel: Kernel, workloads: list[int], configs: d
     return compiled
 
 
-def _count_traffic(harness: Harness, kernel: Kernel, cases: dict[int, Case], compiled: Compiled) -> dict[int, Traffic]:
+def _count_traffic(harness: Harness, kernel: Kernel, cases: dict[int, Case]) -> dict[int, Traffic]:
     traffic = {}
     with harness.kernel(kernel) as worker:
         validator = Validator(harness, worker)
@@ -77,6 +82,6 @@ def _count_traffic(harness: Harness, kernel: Kernel, cases: dict[int, Case], com
                     moved_bytes=passed.moved_bytes,
                     least_bytes=passed.least_bytes,
                     launches=passed.launches,
-                    compiled=[CompiledKernel(**kernel.model_dump(include=_RESOURCES)) for kernel in compiled[index]],
+                    compiled=[],
                 )
     return traffic
