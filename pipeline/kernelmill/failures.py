@@ -3,8 +3,9 @@
 It is copied beside each repro script, so it imports only the standard library.
 """
 
+import json
 import math
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal, NamedTuple
 
 Rejection = Literal["invalid", "crashed", "timeout", "wrong", "disqualified", "unsupported"]
@@ -111,8 +112,6 @@ _TOPIC_OF = {"far_end": "large-offsets", "late": "streams", "config": "autotune"
 class Failure:
     """Only `code` is always set. The other fields are None where they do not apply."""
 
-    __pydantic_config__ = {"ser_json_inf_nan": "strings"}
-
     code: str
     message: str | None = None  # the words of an exception, a tool or the spec's `check`
     case: dict[str, Any] | None = None  # axes, dtype, scalars, ranges, layouts and seed
@@ -159,6 +158,10 @@ class Failure:
         circumstance = self.circumstance and CIRCUMSTANCES[self.circumstance].format(variant=self.variant)
         call = ", ".join(filter(None, (self.arguments, circumstance)))
         return f"{call}: {self.cause}" if call else self.cause
+
+    def as_json(self) -> Any:
+        """Plain values, with text in place of NaN and the infinities."""
+        return json.loads(json.dumps(asdict(self)), parse_constant=str)
 
     def topic(self, suggested: tuple[str | None, ...] = ()) -> str:
         """The entry of `kernelmill explain` that helps most. `suggested` are those of its hints."""

@@ -2,11 +2,12 @@
 
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, PlainSerializer
 
-from kernelmill.failures import printable
+from kernelmill.failures import Failure, printable
 
 Printable = Annotated[str, AfterValidator(printable)]  # for text that comes from the user's code
+StoredFailure = Annotated[Failure, PlainSerializer(Failure.as_json, when_used="json")]
 
 
 class Model(BaseModel):

@@ -129,6 +129,36 @@ def test_wrappers_closures_and_arguments_that_are_no_json_travel():
     assert (result.time_us is None) == (GPU == "nvidia-none") == (result.workloads[0].traffic == 1)
 
 
+@torch.library.custom_op("kernelmill_tests::hollow", mutates_args=())
+def hollow(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return x + y
+
+
+def test_an_operator_that_only_calls_torch_fails():
+    assert kernelmill.check(hollow, torch.add, PAIR).failure.code == "torch-arithmetic"
+
+
+WIDTH = 512
+
+
+@triton.jit
+def double_blocks(x_ptr, out_ptr, n, BLOCK: tl.constexpr = WIDTH):
+    offs = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out_ptr + offs, 2 * tl.load(x_ptr + offs, offs < n), offs < n)
+
+
+def test_a_default_from_the_module_a_reference_with_half_weights_and_inference_mode():
+    def double(x):
+        out = x.new_empty(x.shape)
+        double_blocks[(triton.cdiv(x.numel(), 512),)](x.contiguous(), out, x.numel())
+        return out
+
+    layer = torch.nn.Linear(1, 1, bias=False).half()
+    torch.nn.init.constant_(layer.weight, 2)
+    with torch.inference_mode():
+        kernelmill.assert_correct(double, lambda x: layer(x) + torch.zeros(1).to(x.dtype), (torch.randn(40, 1).half(),))
+
+
 def test_a_specs_path_refines_what_was_derived(tmp_path):
     (tmp_path / "spec.yaml").write_text(ADD_SPEC)
 
@@ -146,6 +176,7 @@ def test_a_specs_path_refines_what_was_derived(tmp_path):
         (torch.add, (1, 2), None, "none of the example's arguments is a tensor"),
         (torch.add, (torch.ones(3, requires_grad=True), 2), None, "requires a gradient"),
         (torch.cat, ([torch.ones(3)],), None, "a list of tensors"),
+        (lambda x, y: x + y.data_ptr(), PAIR, None, "launches a kernel of its own"),
         (F.dropout, (torch.ones(8), 0.5), None, "the reference is random"),
         (torch.add, PAIR, {"dtyps": []}, 'unknown key "dtyps"'),
         (torch.add, PAIR, {"inputs": {"z": {}}}, "the example has x, y"),

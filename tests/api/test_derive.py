@@ -51,3 +51,14 @@ def test_indices_are_drawn_but_offsets_stay_as_they_are():
     assert loss.content["inputs"]["target"]["values"] == {"index": "N"}
     spans = derived(lambda x, ends: x.cumsum(0)[ends - 1], x=r(10), ends=torch.tensor([2, 5, 10]))
     assert spans.kept == ["ends"] and not spans.axes
+
+
+def test_an_index_is_bound_by_the_axis_that_it_indexes_and_lengths_are_no_indices():
+    table = derived(F.embedding, ids=torch.tensor([[40, 3, 49], [0, 7, 7]]), weight=r(1000, 64))
+    assert table.content["inputs"]["ids"]["values"] == {"index": table.content["inputs"]["weight"]["shape"][0]}
+
+    def pooled(x, lengths):
+        return (x * (torch.arange(x.shape[1], device=x.device) < lengths[:, None])[..., None]).sum(1)
+
+    assert derived(pooled, x=r(4, 16, 64), lengths=torch.tensor([16, 3, 9, 12])).kept == ["lengths"]
+    assert derived(torch.nn.Embedding(50, 8), ids=torch.tensor([40, 3, 49])).kept == ["ids"]

@@ -17,6 +17,7 @@ from kernelmill.verify.behaviour import behaviour_of
 from kernelmill.verify.harness import Harness
 
 PLATFORM = Platform(kind="cuda", name="NVIDIA H100", capability="sm_90", python="3.12", torch="2.11", triton="3.6")
+ENVIRONMENT = EnvironmentRecord(timeout_s=60, platform=InterpreterDevice().platform())
 COVERAGE = Coverage(
     cases=1, dtypes=[], sizes={}, ranges=[], layouts=[], most_elements=1, workloads=[], not_covered=[], tolerance_used=0
 )
@@ -32,7 +33,7 @@ def make_up(plan, name, times=(), configs=(), returns=1, throttled=None, scratch
         doubts = ["throttled"] if contender == throttled else []
         return {at: Timing(gpu="0", samples_us=[us], host_us=0, doubts=doubts) for at, us in enumerate(found)}
 
-    EnvironmentRecord(timeout_s=1, platform=PLATFORM).write(plan.environment)
+    ENVIRONMENT.write(plan.environment)
     form = Returns(tensors=returns, is_sequence=returns > 1)
     op.snapshot.model_copy(update={"returns": form}).write(op.records["spec"])
     BaselinesRecord(op=name, timings={"eager": timings("eager", 1000)}).write(op.records["baselines"])
@@ -55,9 +56,8 @@ def make_up(plan, name, times=(), configs=(), returns=1, throttled=None, scratch
 
 def selected(plan):
     """What an export would hold of each op."""
-    environment = EnvironmentRecord(timeout_s=60, platform=InterpreterDevice().platform())
     return {
-        name: select_from(gather(op), lambda tried: behaviour_of(Harness(environment, tried)))
+        name: select_from(gather(op), lambda tried: behaviour_of(Harness(ENVIRONMENT, tried)))
         for name, op in plan.ops.items()
     }
 

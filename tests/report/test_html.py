@@ -144,9 +144,10 @@ def test_the_page_is_the_same_from_kept_or_damaged_packed_ir_and_is_missed_when_
         plan.layout.packed_ir.write_text(kept)
         render_reports(plan, draw=False)
         assert workspace.report("report.html") == first
-    assert reports_are_current(plan, draw=False)
+    render_reports(plan)
+    assert reports_are_current(plan)
     plan.layout.report_html.unlink()
-    assert not reports_are_current(plan, draw=False)
+    assert not reports_are_current(plan)
 
 
 def test_paths_are_shortened_and_other_slashes_stay(monkeypatch):

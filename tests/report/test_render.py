@@ -58,7 +58,7 @@ def plan(workspace, monkeypatch):
 
 
 def test_the_summary_has_the_best_of_each_workload_with_its_losses(plan, workspace):
-    assert "2.00x" in closing_table(render_reports(plan))  # the mean of 8x and 0.5x
+    assert "2.00x" in closing_table(render_reports(plan), plan.ops)  # the mean of 8x and 0.5x
     first, second = workspace.ops["add"]["workloads"]
     assert (first["best"], first["floor_us"], first["versions_us"]) == ("v1", 8, {"v1": 10, "v2": 40})
     assert (second["best"], second["speedups"]) == ("v2", {"eager": 0.8})
@@ -95,5 +95,5 @@ def test_a_skip_from_before_the_version_passed_is_no_verdict(plan, workspace):
 def test_earlier_times_are_still_shown_when_the_gpu_is_lost(plan, workspace):
     plan.environment.unlink()  # as a night begins
     fault_of(plan.environment).write_text("CUDA finds no usable GPU")
-    assert "2.00x" in closing_table(render_reports(plan, draw=False))
+    assert "2.00x" in closing_table(render_reports(plan, draw=False), plan.ops)
     assert all(text in workspace.report("summary.md") for text in ("CUDA finds no usable GPU", "| v1 | 10.0 |"))

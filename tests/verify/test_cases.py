@@ -9,7 +9,7 @@ from kernelmill.execution.devices.base import Budget
 from kernelmill.spec.case import Case
 from kernelmill.spec.loader import load_spec
 from kernelmill.spec.model import Spec
-from kernelmill.verify import values
+from kernelmill.verify.cases import values
 from kernelmill.verify.cases.layouts import layouts_of
 from kernelmill.verify.cases.schedule import other_paths, schedule
 from kernelmill.verify.cases.sizes import cost, fits

@@ -5,7 +5,7 @@ import torch
 
 from kernelmill.records.op import SpecRecord
 from kernelmill.spec.model import Spec
-from kernelmill.verify import chunks
+from kernelmill.verify.oracle import chunks
 from kernelmill.verify.oracle.reference import Reference
 from kernelmill.verify.tolerance.allowance import Output, expect
 from kernelmill.verify.tolerance.compare import Tally

@@ -64,7 +64,7 @@ class UsersCall:
         fixed = {name: value for name, value in given.items() if name not in inputs}
         tuples = frozenset(name for name in inputs if isinstance(given[name], tuple))
         self._kernel, self._reference = (Adapted(function, names, fixed, tuples) for function in (kernel, reference))
-        with torch.no_grad(), torch.random.fork_rng([]):
+        with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]):
             derived = self._derived = Derivation(lambda values: self._reference(**values), inputs, kwargs)
         if derived.is_random and "check" not in self._source:
             raise UsageError("the reference is random: give the path of a spec whose reference.py has a `check`")

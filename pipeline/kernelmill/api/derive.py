@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from kernelmill.api.axes import Axis, Change, find_axes
+from kernelmill.api.axes import Axis, Change, Place, find_axes
 from kernelmill.authoring.derive.draft import dtype_of, outputs_of
 from kernelmill.errors import UsageError
 from kernelmill.verify.behaviour import Draws
@@ -18,6 +19,15 @@ _TRIED_SIZE = 16  # along each axis, for a call that needs values
 _WIDEST, _WIDE_ROW = 2**15 + 1, 2**12 + 1  # just past the blocks that kernels often take a row in
 
 
+class _NoPointers(TorchFunctionMode):
+    """A kernel that is launched on tensors with no memory would end the caller's CUDA context."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.data_ptr:
+            raise UsageError("the reference launches a kernel of its own: give one in torch, which can run in float64")
+        return func(*args, **(kwargs or {}))
+
+
 class Derivation:
     """`content` holds the spec's keys. Its `make_inputs` has to give the inputs in `kept` and `following`."""
 
@@ -26,10 +36,13 @@ class Derivation:
         self.tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
         self.dtype = dtype_of(max(self.tensors.values(), key=torch.is_floating_point))
         self._device: str | None = "meta"
+        self._has_floats = "float" in self.dtype
         mutates, self.is_random = self._watch_the_example()
-        indices = {name: bound for name in self.tensors if (bound := self._index_bound(name, mutates))}
-        self.kept = [name for name in self.tensors if self._is_structured(name) and name not in indices]
-        self.axes: dict[str, Axis] = {} if self.kept else find_axes(inputs, self._takes)
+        self.axes: dict[str, Axis] = find_axes(inputs, self._takes)
+        structured = [name for name in self.tensors if self._is_structured(name)]
+        indices = {name: place for name in structured if not mutates and (place := self._indexed_by(name))}
+        self.kept = [name for name in structured if name not in indices]
+        self.axes = {} if self.kept else self.axes
         self._extents = {
             place: name if factor == 1 else f"{factor}*{name}"
             for name, axis in self.axes.items()
@@ -37,7 +50,8 @@ class Derivation:
         }
         self.following = [(name, at, axis) for (name, at), axis in self._extents.items() if name not in self.tensors]
         values: dict[str, Any] = self._float_values() | {
-            name: {"index": self._extent_for(name, bound)} for name, bound in indices.items()
+            name: {"index": self._extents.get((other, at), self.tensors[other].shape[at])}
+            for name, (other, at) in indices.items()
         }
         is_row_wise = any(
             all(any(name == own for own, _ in axis.places) for axis in self.axes.values()) for name in self.tensors
@@ -76,13 +90,15 @@ class Derivation:
             inputs, draws = self._resized({}), Draws()
             before = {name: inputs[name]._version for name in self.tensors}
             try:
-                with draws:
+                with draws, _NoPointers():
                     result = self._reference(inputs)
+            except UsageError:
+                raise
             except Exception as error:
                 if self._device:  # it may need values
                     continue
                 raise UsageError(f"the reference fails on the example: {type(error).__name__}: {error}") from error
-            outputs_of(result)
+            self._has_floats |= any(output.is_floating_point() for output in outputs_of(result))
             return [name for name in self.tensors if inputs[name]._version != before[name]], draws.seen
         raise AssertionError
 
@@ -113,39 +129,30 @@ class Derivation:
 
     def _is_structured(self, name: str) -> bool:
         """Beside floats, an int32 or int64 is an index, a length or an offset, which not just any number could be."""
-        return self.tensors[name].dtype in (torch.int32, torch.int64) and "float" in self.dtype
+        return self.tensors[name].dtype in (torch.int32, torch.int64) and self._has_floats
 
-    def _index_bound(self, name: str, mutates: list[str]) -> int | None:
-        """The size that it indexes, if random indices would do as well: not for offsets, or for slots to write to."""
+    def _indexed_by(self, name: str) -> Place | None:
+        """The dimension whose size is the first value that the reference refuses. What ascends may be offsets."""
         tensor = self.tensors[name]
-        if not self._is_structured(name) or mutates or tensor.numel() < 2 or tensor.min() < 0:
+        if tensor.numel() < 2 or tensor.min() < 0 or bool((tensor.diff() >= 0).all()):
             return None
-        if tensor.ndim and bool((tensor.diff() >= 0).all()):
-            return None
-        top = int(tensor.max())
-        sizes = {size for other in self.tensors.values() if other.is_floating_point() for size in other.shape}
-        bounds = sorted((size for size in sizes if top < size), key=lambda size: (size in tensor.shape, size))
-        return bounds[0] if bounds and bounds[0] <= 2 * top + 2 else top + 1 if bounds else None
+        change: dict[Place, int] = {}
+        for axis in self.axes.values():  # small, and apart from each other
+            size, step = _small(axis), axis.limits.get("multiple_of", 1)
+            while any(abs(size * factor - taken) < 2 for factor in axis.places.values() for taken in change.values()):
+                size += step
+            change |= axis.at(size)
+        inputs = self._resized(change, with_values=True)
 
-    def _extent_for(self, name: str, bound: int) -> str | int:
-        """A bound that is no tensor's size stays a number, and then no size may fall below it."""
-        places = [
-            (other, at)
-            for other, tensor in self.tensors.items()
-            for at, size in enumerate(tensor.shape)
-            if size == bound
-        ]
-        named = sorted(
-            (self._extents[place] for place in places if place in self._extents),
-            key=lambda axis: axis in self._extents_of(name),
-        )
-        for label, axis in self.axes.items():
-            if not named and axis.size >= bound and label not in self._extents_of(name):
-                axis.limits["min"] = max(axis.limits.get("min", 1), bound)
-        return named[0] if named else bound
+        def takes(value: int) -> bool:
+            return self._on_the_cpu(inputs | {name: torch.full_like(inputs[name], value)}) is not None
 
-    def _extents_of(self, name: str) -> list[str]:
-        return [extent for (own, _), extent in self._extents.items() if own == name]
+        places = [(other, at) for other in self.tensors if other != name for at in range(self.tensors[other].ndim)]
+        for other, at in places:
+            size = inputs[other].shape[at]
+            if tensor.max() < self.tensors[other].shape[at] and not takes(size) and takes(size - 1):
+                return other, at
+        return None
 
     def _float_values(self) -> dict[str, str]:
         """Any real values, unless the example has a kind of values without which the reference gives NaN."""
@@ -164,12 +171,16 @@ class Derivation:
         return found
 
     def _gives_nan(self, inputs: Mapping[str, Any]) -> bool:
-        """On the CPU, where a value that torch refuses raises."""
+        outputs = self._on_the_cpu(inputs)
+        return outputs is None or any(bool(output.float().isnan().any()) for output in outputs)
+
+    def _on_the_cpu(self, inputs: Mapping[str, Any]) -> list[torch.Tensor] | None:
+        """There a value that torch refuses only raises, which gives None."""
         try:
             result = self._reference({n: v.cpu().clone() if n in self.tensors else v for n, v in inputs.items()})
         except Exception:
-            return True
-        return any(bool(output.float().isnan().any()) for output in outputs_of(result))
+            return None
+        return list(outputs_of(result))
 
 
 def _small(axis: Axis) -> int:

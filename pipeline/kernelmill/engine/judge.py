@@ -108,7 +108,8 @@ def _state_of_torch() -> list[Any]:
     functions = [vars(torch.nn.functional), vars(torch.Tensor), {n: f for n, f in vars(torch).items() if callable(f)}]
     return [
         [dict(namespace) for namespace in functions],
-        {name.partition("::")[0] for name in torch._C._dispatch_get_all_op_names()},
+        {name.partition("::")[0] for name in torch._C._dispatch_get_all_op_names()}
+        - {"triton"},  # CUDA's start adds it
         (torch.get_default_dtype(), torch.get_default_device(), torch.is_grad_enabled()),
         (torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.enabled, torch.backends.cudnn.benchmark),
         (backends.flash_sdp_enabled(), backends.mem_efficient_sdp_enabled(), backends.cudnn_sdp_enabled()),

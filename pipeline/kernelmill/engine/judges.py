@@ -43,6 +43,7 @@ def ask_judge(
                 tick()
             answer, stays = pickle.loads(judge.channel.recv_bytes())
         except (EOFError, ConnectionError):
+            tick()  # if the run has ended, that is the cause
             raise _cause_of_death(request, judge.wait(10), Path(output.name).read_text(errors="replace")) from None
         if stays:
             judge.hand_over()

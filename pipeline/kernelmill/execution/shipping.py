@@ -4,16 +4,19 @@ What another process can import is sent by name. The rest is sent by value, with
 made anew where they arrive, since that process may be the interpreter's.
 """
 
+import ast
 import contextlib
 import copyreg
 import fnmatch
 import importlib
+import inspect
 import io
 import linecache
 import marshal
 import pickle
 import pkgutil
 import sys
+import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -127,7 +130,12 @@ class _Packer:
         given = getattr(kernel, "kwargs", None) or vars(kernel)
         is_plain = type(kernel) is JITFunction or not isinstance(kernel, JITCallable)
         options = {name: given[name] for name in _JIT_OPTIONS if name in given}
-        return _kernel, (triton.jit if is_plain else type(kernel), kernel.fn, options)
+        # Triton works out defaults and annotations again, whereas cloudpickle sends only the globals of the body.
+        nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(kernel.fn))))
+        header = ast.walk(next(node for node in nodes if isinstance(node, ast.arguments)))
+        names = {node.id for node in header if isinstance(node, ast.Name)} & kernel.fn.__globals__.keys()
+        named = {name: kernel.fn.__globals__[name] for name in sorted(names)}
+        return _kernel, (triton.jit if is_plain else type(kernel), kernel.fn, options, named)
 
 
 def _home_of(operator: CustomOpDef) -> str:
@@ -159,7 +167,8 @@ def _named(module: str, name: str) -> Any:
     return pkgutil.resolve_name(f"{module}:{name}")
 
 
-def _kernel(make: Callable[..., Any], function: FunctionType, options: dict[str, Any]) -> Any:
+def _kernel(make: Callable[..., Any], function: FunctionType, options: dict[str, Any], named: dict[str, Any]) -> Any:
+    function.__globals__.update(named)
     return make(function, **options)
 
 

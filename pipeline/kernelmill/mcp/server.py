@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import itertools
-import json
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -13,10 +12,8 @@ import anyio
 from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import CallToolResult, TextContent
-from pydantic import TypeAdapter
 
 from kernelmill.errors import KernelmillError
-from kernelmill.failures import Failure
 from kernelmill.mcp.dispatch import Dispatcher
 from kernelmill.mcp.tools import TOOLS, Tools
 
@@ -58,7 +55,7 @@ def _handler(dispatcher: Dispatcher, name: str) -> Callable[..., Awaitable[CallT
         except (KernelmillError, OSError) as error:
             raise ToolError(str(error)) from None
         # Some clients show their model only the structured content, so that has the text too.
-        data = failure and {"text": text, "failure": json.loads(TypeAdapter(Failure).dump_json(failure))}
+        data = failure and {"text": text, "failure": failure.as_json()}
         return CallToolResult(content=[TextContent(type="text", text=text)], structured_content=data)
 
     method = getattr(Tools, name)

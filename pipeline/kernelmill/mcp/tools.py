@@ -153,7 +153,7 @@ class Tools:
             self._bench.judge(self._op, file.stem, until="run")
             version = self._bench.results(self._op).versions[file.stem]
             entry, call = version.summary, str(getattr(version.records.get("run"), "call", None))
-        has_failed = entry.verdict is not None and entry.stage in ("write", "run")
+        has_failed = entry.verdict not in (None, "passed") and entry.stage in ("write", "run")
         self._update(state="write" if has_failed else "evaluation")
         self.failure = entry.failure if has_failed else None
         outcome = (

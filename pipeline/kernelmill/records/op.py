@@ -4,9 +4,9 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from kernelmill.failures import Failure, Rejection
+from kernelmill.failures import Rejection
 from kernelmill.files import digest
-from kernelmill.model import Model
+from kernelmill.model import Model, StoredFailure
 from kernelmill.records.base import Record
 from kernelmill.records.measurement import Precision, Timing, Work
 from kernelmill.spec.model import Spec
@@ -61,7 +61,7 @@ class BaselinesRecord(Record):
 class LateFailure(Model):
     verdict: Rejection
     reason: str
-    failure: Failure | None = None
+    failure: StoredFailure | None = None
     transient: bool = False  # a loaded machine could have caused it
     benchmark: str | None = None  # names the record that it overrules
 

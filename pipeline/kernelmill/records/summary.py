@@ -2,8 +2,7 @@
 
 from pydantic import JsonValue
 
-from kernelmill.failures import Failure
-from kernelmill.model import Model
+from kernelmill.model import Model, StoredFailure
 from kernelmill.records.base import Record
 from kernelmill.records.environment import Ceilings, Platform
 from kernelmill.records.measurement import Bound, Doubt, Spread, Timer
@@ -26,7 +25,7 @@ class VersionSummary(Model):
     verdict: Verdict | None  # None while records are missing
     stage: str  # the stage that decided, or the next one to run
     reason: str | None = None
-    failure: Failure | None = None  # the same as data
+    failure: StoredFailure | None = None  # the same as data
     hints: list[str] = []
     repro: str | None = None
     help: str | None = None  # a topic of `kernelmill explain`

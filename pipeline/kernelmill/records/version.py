@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import JsonValue, model_validator
 
 from kernelmill.errors import KernelFault
-from kernelmill.failures import Failure, Rejection
+from kernelmill.failures import Rejection
 from kernelmill.files import digest
-from kernelmill.model import Model, Printable
+from kernelmill.model import Model, Printable, StoredFailure
 from kernelmill.records.base import Record
 from kernelmill.records.measurement import Chip, CompiledKernel, Timing, Traffic
 from kernelmill.records.tuning import Tuning
@@ -28,7 +28,7 @@ class VersionRecord(Record):
     version: str
     outcome: Verdict | Literal["skipped"]
     reason: Printable | None = None  # one line
-    failure: Failure | None = None  # the same as data
+    failure: StoredFailure | None = None  # the same as data
     help: str | None = None  # a topic of `kernelmill explain`
     detail: Printable = ""  # the traceback, or the end of what the kernel printed
     transient: bool = False  # a loaded machine could have caused the failure

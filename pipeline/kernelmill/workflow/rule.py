@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kernelmill.engine import Engine
 from kernelmill.engine.settings import Settings
-from kernelmill.errors import KernelmillError, MachineFault, ReferenceTimeout
+from kernelmill.errors import KernelmillError, ReferenceTimeout
 from kernelmill.execution.process.address import SUPERVISOR
 from kernelmill.execution.process.supervisor import call_supervisor
 from kernelmill.records.summary import Summary
@@ -65,7 +65,7 @@ def _perform(job: Job, gpus: dict[str, str]) -> str:
 
     def tick() -> None:
         if wait(lifelines, 0):
-            raise MachineFault("the run that this job belongs to has ended")
+            sys.exit("the run that this job belongs to has ended")  # which is no fault to record
 
     try:
         return perform(job, Engine(job.settings, tick=tick), gpus)

@@ -48,7 +48,8 @@ def solve(x, y):
 def test_tritonparse_lists_the_kernels_of_a_trace(kind, tmp_path):
     harness, path = harness_of("vector_add", open_device(kind)), tmp_path / "trace.ndjson.gz"
     case = small_case(harness.spec, harness.device.budget)
-    assert _trace(harness, Kernel("v1.py", SOURCE.encode()), case, path) == {"trace": str(path)}
+    assert _trace(harness, Kernel("v1.py", SOURCE.encode()), case) == {"trace": path.name}
+    path.write_bytes(harness.files[path.name])
     folders = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])  # pip --target puts it apart
     command = [shutil.which("tritonparseoss", path=folders), "info", path]
     printed = subprocess.check_output(command, cwd=tmp_path, text=True, stderr=subprocess.STDOUT)

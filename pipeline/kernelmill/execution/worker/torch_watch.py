@@ -7,7 +7,7 @@ it cannot step out of unnoticed, keeps a second list.
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -63,12 +63,12 @@ class Watch:
                 self.host_s = time.perf_counter() - started
             with record_function(_EXCUSED):
                 taken = take(result)
-        if self.is_lenient:
-            return taken
-        if self.offence:  # the kernel caught it
+        if self.offence and not self.is_lenient:  # the kernel caught it
             raise self.offence
-        if (modes or not self.uses_excuses) and (name := self._unseen_arithmetic(profiler.kineto_results.events())):
-            self.object(f"calls aten.{name}, and hides it from the check", name)
+        if modes or not self.uses_excuses:
+            for name in self._unseen_arithmetic(profiler.kineto_results.events()):
+                if name not in self.arithmetic:
+                    self.object(f"calls aten.{name}, and hides it from the check", name)
         return taken
 
     def object(self, message: str, name: str, code: str = "torch-arithmetic") -> None:
@@ -78,7 +78,7 @@ class Watch:
         if not self.is_lenient:
             raise self.offence
 
-    def _unseen_arithmetic(self, events: list[Any]) -> str | None:
+    def _unseen_arithmetic(self, events: list[Any]) -> Iterator[str]:
         excused_until = 0  # what a permitted operator does inside is its own business
         for event in sorted(events, key=lambda event: (event.start_ns(), -event.end_ns())):
             namespace, _, name = event.name().partition("::")
@@ -87,8 +87,8 @@ class Watch:
             if event.name() == _EXCUSED or (namespace == "aten" and name in _PERMITTED | self.allowed):
                 excused_until = event.end_ns()
             elif namespace == "aten" and _computes(name):
-                return str(name)
-        return None
+                excused_until = event.end_ns()
+                yield name
 
 
 @functools.cache

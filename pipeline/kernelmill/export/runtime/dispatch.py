@@ -214,7 +214,8 @@ class Operator:
                 choice = self._decide(values)
             except Outside as why:
                 choice = _Choice(f"torch: {why}")
-            self._choices[key] = choice
+            if choice.kernel or not choice.keeps_scratch:
+                self._choices[key] = choice
         if choice.keeps_scratch and (hindrance := obstacle(_tensors(values)[0].device)):
             return _Choice(f"torch: {hindrance}")
         return _Choice("torch: an input that it changes overlaps another") if self._overlaps(values) else choice
@@ -236,6 +237,8 @@ class Operator:
                 raise Outside(f"no workload has a dtype as wide as {call.dtype}")
             if not route.beats_torch:
                 raise Outside("it was as fast or faster on the nearest workload")
+        if route.keeps_scratch and obstacle(_tensors(values)[0].device):  # a capture would record the import's work
+            return _Choice("", keeps_scratch=True)
         with in_turn(_tensors(values)[0].device) if route.keeps_scratch else contextlib.nullcontext():
             file = importlib.import_module(f"{self.module}.{route.module}")  # which may make the buffers
         words, kernel = route.version, file.solve

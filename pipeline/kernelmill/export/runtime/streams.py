@@ -34,7 +34,7 @@ def in_turn(device: torch.device) -> Iterator[list[torch.Tensor]]:
             return
         _home[:] = _home or [device]
         caller, home = torch.cuda.current_stream(device), torch.cuda.default_stream(device)
-        if caller == home or torch.cuda.is_current_stream_capturing():  # then the kernel is only imported
+        if caller == home:
             yield results
             return
         home.wait_stream(caller)

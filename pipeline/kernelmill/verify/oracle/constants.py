@@ -24,9 +24,18 @@ Asked = dict[Hashable, list[torch.dtype]]  # by the place in the code that asks,
 _answer: Callable[[Hashable, torch.dtype], torch.dtype] | None = None
 
 
-def _finfo(dtype: torch.dtype | None = None) -> torch.finfo:
-    caller, dtype = sys._getframe(1), dtype or torch.get_default_dtype()
-    return _FINFO(_answer((caller.f_code, caller.f_lasti), dtype) if _answer else dtype)
+class _AsFinfo(type):
+    """What stands in for torch.finfo has to be a type, since a module that is imported meanwhile may keep it as one."""
+
+    def __call__(cls, dtype: torch.dtype | None = None) -> torch.finfo:
+        caller, dtype = sys._getframe(1), dtype or torch.get_default_dtype()
+        return _FINFO(_answer((caller.f_code, caller.f_lasti), dtype) if _answer else dtype)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, _FINFO)
+
+
+_finfo = _AsFinfo("finfo", (), {})
 
 
 def rebind_finfo(*modules: ModuleType | None) -> None:

@@ -13,7 +13,9 @@ from typing import Any, Self
 
 import torch
 from pydantic import ValidationError
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from kernelmill.errors import KernelFault, KernelmillError, MachineFault, SpecError
@@ -73,6 +75,21 @@ class _Float64(TorchDispatchMode):
         return func(*map(widened, args), **named)
 
 
+class _Promoting(TorchFunctionMode):
+    """Widens the weights that a reference holds, where a function refuses them beside wider inputs."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return func(*args, **(kwargs or {}))
+        except RuntimeError:
+            dtypes = {value.dtype for value in tree_leaves((args, kwargs)) if is_float(value)}
+            if len(dtypes) < 2:
+                raise
+        widest = max(dtypes, key=lambda dtype: dtype.itemsize)
+        args, kwargs = tree_map_only(is_float, lambda value: value.to(widest), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
 class _Operators(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
@@ -92,6 +109,7 @@ class Reference:
     def __init__(self, snapshot: SpecRecord, torch_device: str, example: Example | None = None) -> None:
         self.spec, self._device = snapshot.spec, torch_device
         self._file = "<reference>" if example else str(SPECS / self.spec.op / REFERENCE_FILE)
+        self._is_users_own = bool(example)  # then it was not written with the judge's devices and dtypes in mind
         self._example: dict[str, torch.Tensor] = (
             torch.load(io.BytesIO(example.tensors), map_location=torch_device) if example else {}
         )
@@ -239,7 +257,10 @@ class Reference:
         inputs = inputs | {name: inputs[name].clone() for name in self.spec.mutates}
         named = {name: value for name, value in inputs.items() if self.spec.inputs[name].keyword}
         positional = [value for name, value in inputs.items() if name not in named]
-        with constants.recalling(self._asked):
+        with constants.recalling(self._asked), contextlib.ExitStack() as modes:
+            if self._is_users_own:
+                modes.enter_context(torch.device(inputs[next(iter(self.spec.tensors))].device))
+                modes.enter_context(_Promoting())
             returned = self._guarded(what, lambda: function(*positional, **named))
         container, outputs = unpack(returned)
         tensors = outputs + [inputs[name] for name in self.spec.mutates]
