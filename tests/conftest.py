@@ -11,18 +11,23 @@ from support import INTERPRETER, Workspace
 # They take minutes each, so parallel workers begin with them and end together.
 LONGEST = [
     "test_container",
+    "test_workflow",
     "test_verdicts",
     "test_slurm",
-    "test_workflow",
     "test_survival",
-    "test_timed",
     "test_install",
+    "test_timed",
     "test_nightly",
     "mcp_tools/",
     "test_kernels",
     "test_knowledge",
     "test_tune",
     "test_derive",
+    "test_staleness",
+    "test_check",
+    "test_turnaround",
+    "test_own_code",
+    "test_checkout",
 ]
 
 

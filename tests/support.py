@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from kernelmill.authoring.workbench import Workbench
 from kernelmill.bundle import module_command
 from kernelmill.execution.host import INTERPRETER, find_gpu, label_of
 
@@ -202,6 +203,13 @@ class Workspace:
         done = subprocess.run(command, cwd=self.root, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         assert (done.returncode == 0) == succeeds if status is None else done.returncode == status, done.stdout
         return done.stdout
+
+    def judge(self, *config):
+        """Makes the records that `run` would, by calling the engine from this process, which is quicker."""
+        with contextlib.chdir(self.root):
+            bench = Workbench([f"device={self.device}", *self.config, *config])
+            for op in bench.plan().ops:
+                bench.judge(op)
 
     def report(self, name):
         return (self.root / "reports" / self.device / name).read_text()

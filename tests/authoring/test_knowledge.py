@@ -40,7 +40,7 @@ def test_every_template_passes(workspace, monkeypatch):
     monkeypatch.chdir(workspace.root)
     for pattern, op in knowledge.EXAMPLES.items():
         assert new_op(op).kernel.read_text() == knowledge.template(pattern)
-    workspace.run()
+    workspace.judge()
     assert [workspace.verdicts(op) for op in knowledge.EXAMPLES.values()] == [{"v1": "passed"}] * 4
 
 

@@ -143,7 +143,7 @@ def test_without_a_clock_bad_configs_are_listed_and_other_uses_of_the_name_are_l
     other = edited(ADD, "def solve", "CONFIGS = [triton.Config({})]  # one config\n\n\ndef solve")
     few = edited(TUNABLE, "\n\n\ndef solve", "[1:3]\n\n\ndef solve")
     workspace = Workspace(tmp_path, INTERPRETER).add("add", SPEC, {"v1": few, "v2": other})
-    workspace.run()
+    workspace.judge()
     assert workspace.verdicts("add") == {"v1": "passed", "v2": "passed"} and not saved_in(workspace).exists()
     assert {line["version"]: line["result"] for line in workspace.journal if line["stage"] == "tune"} == {
         "v1": "2 configs, 1 skipped; none can win without a GPU",

@@ -1,4 +1,4 @@
-"""All the kernels of kernels.py go through one run of the real workflow."""
+"""All the kernels of kernels.py are judged in one workspace."""
 
 import multiprocessing
 import re
@@ -21,7 +21,8 @@ def judged(request, tmp_path_factory):
     for op, (spec, reference) in OPS.items():
         if here := {name: k.source for name, k in KERNELS.items() if k.op == op and is_tried(name, request.param)}:
             workspace.add(op, spec, here, reference)
-    workspace.run("seed=1")  # a verdict holds for any seed, but a reason tells of the call that showed the fault first
+    # A verdict holds for any seed, but a reason tells of the call that showed the fault first.
+    (workspace.run if request.param == GPU else workspace.judge)("seed=1")  # a GPU takes many jobs at once
     return workspace
 
 

@@ -28,7 +28,7 @@ def judged(tmp_path_factory):
     root = tmp_path_factory.mktemp("limits")
     versions = {name: source.replace("{pids}", str(root / "pids")) + ADD for name, source in KERNELS.items()}
     workspace = Workspace(root, INTERPRETER).add("add", ADD_SPEC, versions)
-    workspace.run("memory=1")
+    workspace.judge("memory=1")
     return workspace
 
 

@@ -86,7 +86,7 @@ def test_an_op_is_judged_again_when_its_dotted_reference_changes(workspace, tmp_
 @pytest.fixture(scope="module")
 def first_run(tmp_path_factory):
     workspace = Workspace(tmp_path_factory.mktemp("finished"), INTERPRETER)
-    workspace.add("add", SPEC, {"v1": ADD, "v2": KEEPS_SCRATCH}).add("other", SPEC, {"v1": "no kernel"}).run()
+    workspace.add("add", SPEC, {"v1": ADD, "v2": KEEPS_SCRATCH}).add("other", SPEC, {"v1": "no kernel"}).judge()
     return workspace
 
 

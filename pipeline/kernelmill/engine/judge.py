@@ -105,9 +105,9 @@ def _move(folder: str, log: str) -> None:
 def _state_of_torch() -> list[Any]:
     """As far as a reference is likely to change it. The harness sets the precision flags itself."""
     backends = torch.backends.cuda
-    functions = [vars(torch.nn.functional), vars(torch.Tensor), {n: f for n, f in vars(torch).items() if callable(f)}]
+    owners = torch.nn.functional, torch.Tensor, torch
     return [
-        [dict(namespace) for namespace in functions],
+        [{name: value for name, value in vars(owner).items() if callable(value)} for owner in owners],
         {name.partition("::")[0] for name in torch._C._dispatch_get_all_op_names()}
         - {"triton"},  # CUDA's start adds it
         (torch.get_default_dtype(), torch.get_default_device(), torch.is_grad_enabled()),

@@ -127,7 +127,7 @@ def test_a_solution_with_parameters_is_judged_like_any_version(workspace, monkey
         path.write_text(files[path.name])
     for path in paths[1:]:
         import_problem(paths[0], path, None, in_eval_mode=False)
-    workspace.run()
+    workspace.judge()
     assert workspace.verdicts("7_shift") == {"v1": "passed", "v2": "disqualified"}
 
 
