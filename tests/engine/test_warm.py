@@ -2,12 +2,14 @@
 
 import os
 import re
+import time
 
+import psutil
 import pytest
 
 from support import ADD_SPEC, DEVICES, WRONG, Workspace, edited
 
-TELLS = "import os\nprint('{} is', os.getpid())\n".format
+TELLS = "import os, psutil\nprint('{} is', os.getpid(), psutil.Process().create_time())\n".format
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -18,8 +20,12 @@ def test_a_judge_serves_again_and_a_worker_never_does(tmp_path, device, monkeypa
     workspace = Workspace(tmp_path, device).add("add", spec, dict.fromkeys(["v1", "v2", "v3"], kernel), reference)
     served = []
     for version in "v1", "v2", "v3":
+        time.sleep(1)
+        with psutil.Popen(["true"]) as marker:
+            asked = marker.create_time()
         assert workspace.check("add", version)["verdict"] == "wrong"
         (log,) = tmp_path.glob(f"results/*/add/{version}/*/validate.log")
-        served.append({role: set(re.findall(rf"{role} is (\d+)", log.read_text())) for role in ("judge", "worker")})
+        served.append({role: set(re.findall(rf"{role} is (.*)", log.read_text())) for role in ("judge", "worker")})
     assert 0 < len(set().union(*(each["judge"] for each in served))) < 3  # `run` has one too
+    assert min(float(worker.split()[1]) for worker in served[2]["worker"]) < asked  # a spare
     assert served[1]["worker"] and served[1]["worker"].isdisjoint(served[2]["worker"])

@@ -72,7 +72,8 @@ def serve(channel: Connection) -> None:
             _move("/", os.devnull)
             channel.send_bytes(pickle.dumps((answer, bool(stays))))
             is_needed = threading.Event()
-            if stays and op and request.keeps_spares and (device := open_device(op.environment.platform.kind)).compiles:
+            if stays and op and request.keeps_spares:
+                device = open_device(op.environment.platform.kind)
                 targets = [spares.PLAIN] * 2 + [spares.SANITIZED] * (not op.environment.without_sanitizer)
                 threading.Thread(target=spares.refill, args=[device, targets, is_needed], daemon=True).start()
             del request, answer, op

@@ -43,7 +43,7 @@ class Worker:
         self._ready = self._closed = False
         target = spares.SANITIZED if load.mode == "sanitize" else spares.PLAIN
         self._variables = device.worker_variables if load.mode != "compile" else {}
-        spare = spares.take(target) if device.compiles and load.mode != "compile" else None
+        spare = spares.take(target, self._variables) if load.mode != "compile" else None
         process = spare or spares.start(target, self._variables)
         self._child, self._output = process.child, process.output
         self._memory = MemoryGauge(self._child.pid)

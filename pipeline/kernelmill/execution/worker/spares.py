@@ -5,6 +5,7 @@ A spare has run none of the user's code. Like any worker it serves one kernel, a
 
 import os
 import threading
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import wait
@@ -21,7 +22,7 @@ _START_S = 60
 
 @dataclass(eq=False)
 class Process:
-    target: str
+    kind: tuple[str, Mapping[str, str]]  # its target and its variables
     child: Child
     output: int  # a pipe with what it prints
     is_warm: bool = False
@@ -31,19 +32,21 @@ _spares: list[Process] = []
 _guard = threading.Lock()
 
 
-def start(target: str, variables: Mapping[str, str] = {}) -> Process:
+def start(target: str, variables: Mapping[str, str]) -> Process:
     output, theirs = os.pipe()
     os.set_blocking(output, False)
     try:
-        return Process(target, Child(f"kernelmill.execution.worker.{target}", theirs, variables=variables), output)
+        return Process(
+            (target, variables), Child(f"kernelmill.execution.worker.{target}", theirs, variables=variables), output
+        )
     finally:
         os.close(theirs)
 
 
-def take(target: str) -> Process | None:
+def take(target: str, variables: Mapping[str, str]) -> Process | None:
     """Its next message is its greeting, or the reply to its warm-up."""
     with _guard:
-        spare = next((spare for spare in _spares if spare.target == target), None)
+        spare = next((spare for spare in _spares if spare.kind == (target, variables)), None)
         if spare:
             _spares.remove(spare)
         return spare
@@ -52,9 +55,8 @@ def take(target: str) -> Process | None:
 def refill(device: Device, targets: list[str], is_needed: threading.Event) -> None:
     """For a thread of an idle judge. `is_needed` is set when the judge gets its next request."""
     with _guard:
-        for spare in _spares:
-            targets = [*targets[: targets.index(spare.target)], *targets[targets.index(spare.target) + 1 :]]
-        _spares.extend(map(start, targets))
+        missing = Counter(targets) - Counter(spare.kind[0] for spare in _spares)
+        _spares.extend(start(target, device.worker_variables) for target in missing.elements())
     if is_needed.wait(_QUIET_S):
         return
     for spare in [spare for spare in _spares if not spare.is_warm]:
