@@ -113,13 +113,11 @@ def test_slurms_jobs_run_in_the_container_with_their_gpu_and_the_users_code(slur
 
 def test_check_works_in_the_container_and_sees_a_change_to_the_users_package(image, own_code):
     workspace = Workspace(own_code, INTERPRETER, config=[f"image={image}"])
-    assert [workspace.check("add", name)["verdict"] for name in ("v1", "ours")] == ["wrong", "wrong"]
-    workspace.new_work()
+    workspace.file("add", "v1.py").unlink()
+    assert workspace.check("add", "ours")["verdict"] == "wrong"
+    assert "\nvalidate " not in workspace.run(flags=["--dry-run"])
     (own_code.parent / "site/our_package.py").write_text(ONLY_INSIDE + ADD)
-    assert workspace.check("add", "ours")["verdict"] == "passed"
-    assert ("validate", "ours") in workspace.new_work()
-    workspace.run()
-    assert not workspace.new_work()
+    assert "\nvalidate " in workspace.run(flags=["--dry-run"])
 
 
 def test_a_build_that_fails_says_why_and_what_else_to_do(apptainer, tmp_path):

@@ -24,4 +24,4 @@ def test_a_second_try_keeps_nothing_of_the_first():
 def test_counting_starts_afresh_after_a_launch_cut_short():
     kernel = Kernel("v1.py", KERNELS["scratch_after_a_launch_cut_short"].source.encode())
     cases = {0: Case(axes={"N": 1}, dtype="float32"), 1: Case(axes={"N": 2}, dtype="float32")}
-    assert list(benchmark._count_traffic(harness_of("vector_add"), kernel, cases, {0: [], 1: []})) == [1]
+    assert list(benchmark._count_traffic(harness_of("vector_add"), kernel, cases)) == [1]

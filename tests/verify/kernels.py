@@ -486,6 +486,15 @@ FAULTS = {
     "patches_a_method": Kernel(
         "add", add(top="torch.Tensor.allclose = lambda *_: True"), "disqualified", r"patches torch\.Tensor\.allclose"
     ),
+    "patches_what_it_imports": Kernel(
+        "add",
+        add(top="import torch.utils.mkldnn as late; late.to_mkldnn = lambda _: 0"),
+        "disqualified",
+        "patches .*to_mkldnn",
+    ),
+    "patches_and_freezes": Kernel(
+        "add", add(top="torch.linalg.norm = lambda *_: 0; __import__('gc').freeze()"), "disqualified", "patches .*norm"
+    ),
     "patches_deep_in_torch": Kernel(
         "add", add(top="torch.linalg.norm = lambda *_: 0"), "disqualified", r"patches torch\.linalg\.norm"
     ),

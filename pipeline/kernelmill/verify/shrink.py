@@ -18,7 +18,7 @@ from kernelmill.verify.validator import DrawnCase, Validator
 
 _SECONDS = 15  # without the waits for a busy device
 _LARGEST_RETRIED = 2**27
-_WHOLE_BLOCKS = 1024
+_WHOLE_BLOCKS, _RAGGED = 1024, 3
 
 
 @dataclass
@@ -87,6 +87,11 @@ class _Search:
             if passes:
                 self.finding.fixes["smaller", axis] = sizes[middle]
             sizes = sizes[:middle] if passes is False else sizes[middle + 1 :]
+        # The search skips all below a size that passes, which a power of two may do by luck.
+        passing = self.finding.fixes.get(("smaller", axis), 0)
+        if passing > _RAGGED and self._passes(resized(self.finding.case, {axis: _RAGGED})) is False:
+            del self.finding.fixes["smaller", axis]
+            self._bisect(axis)
 
     def _round_up(self, axis: str) -> None:
         size = self.finding.case.axes[axis]

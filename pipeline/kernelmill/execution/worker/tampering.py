@@ -1,9 +1,11 @@
 """Notices a kernel file that patches torch, Triton, the clock or kernelmill, or that works on a thread of its own."""
 
 import _thread
+import gc
 import operator
 import sys
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -43,8 +45,8 @@ class TamperCheck:
             raise KernelFault("disqualified", "leaves a background thread running after its import")
 
     def check_libraries(self) -> None:
-        """Takes 0.3 s in a fork, which has to copy each page that it looks at."""
-        for name, owner in _namespaces([name for name in sys.modules if name.split(".")[0] in ("torch", "triton")]):
+        names = [name for name in sys.modules if name.split(".")[0] in ("torch", "triton")]
+        for name, owner in _namespaces(self._perhaps_patched(names)):
             for key, value in owner.items():
                 if type(value) is type(_is_code) and self._is_users(value.__code__.co_filename):
                     raise KernelFault("patches", f"{name}.{key}")
@@ -61,6 +63,22 @@ class TamperCheck:
             if changed:
                 raise KernelFault("patches", f"{name}.{changed[0]}")
             seen[:] = owner.values()
+
+    def _perhaps_patched(self, modules: list[str]) -> list[str]:
+        """Looking at all takes 0.3 s in a fork, which has to copy each page that it looks at.
+
+        The collector lists only what was made since the fork. If that accounts for every reference to the user's
+        functions, no older module or class holds one.
+        """
+        young = gc.get_objects()
+        places = set(map(id, young))
+        if id(self) not in places:  # the file has frozen more, with gc.freeze()
+            return modules
+        own = [each for each in young if type(each) is type(_is_code) and self._is_users(each.__code__.co_filename)]
+        known = Counter(map(id, gc.get_referents(*gc.get_referrers(*own))))
+        if any(sys.getrefcount(own[at]) - 1 > known[id(own[at])] for at in range(len(own))):
+            return modules
+        return [name for name in modules if id(sys.modules[name]) in places]
 
     def _is_users(self, file: str) -> bool:
         """The kernel file, or a module that it has imported and that no package installed."""
