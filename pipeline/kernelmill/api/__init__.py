@@ -9,6 +9,7 @@ from kernelmill.api.call import SpecLike, UsersCall
 from kernelmill.api.result import Result
 from kernelmill.api.session import Session
 from kernelmill.authoring.figures import figures_from
+from kernelmill.engine.retry import retrying
 from kernelmill.failures import Failure
 
 __all__ = ["Failure", "Result", "assert_correct", "bench", "check"]
@@ -69,11 +70,11 @@ def assert_correct(
 def _judge(session: Session, call: UsersCall, *, timed: bool) -> Result:
     op, kernel = call.for_engine(session.environment)
     with session.seated() as engine:
-        judged = session.patiently(lambda: engine.validate(op, kernel)).value
+        judged = retrying(lambda: engine.validate(op, kernel)).value
         result = Result.of(call, judged, os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0])
         if timed and (coverage := judged.coverage):
-            own = session.patiently(lambda: engine.benchmark(op, kernel, coverage)).value
-            peers = session.patiently(lambda: engine.time_baselines(op)).value if own.passed else None
+            own = retrying(lambda: engine.benchmark(op, kernel, coverage)).value
+            peers = retrying(lambda: engine.time_baselines(op)).value if own.passed else None
             result = result.with_times(own, peers, figures_from(op.snapshot.spec, own, peers))
     if result.passed and result.spec:
         unreported.append("\n".join(f"  {line}" for line in result.remarks))

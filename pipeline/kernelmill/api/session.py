@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 from kernelmill.engine import Engine
-from kernelmill.errors import DamagedRecord, MachineFault
+from kernelmill.engine.retry import retrying
+from kernelmill.errors import DamagedRecord
 from kernelmill.execution.gpus import take_seat
 from kernelmill.execution.host import find_gpu
 from kernelmill.execution.process.address import SUPERVISOR, private_folder
@@ -16,10 +17,7 @@ from kernelmill.files import digest
 from kernelmill.records.environment import EnvironmentRecord
 from kernelmill.workspace.settings import read_options, settle
 
-Value = TypeVar("Value")
-
 _SEED = "_KERNELMILL_SEED"  # set by the pytest plugin
-_TRIES = 3
 
 
 class Session:
@@ -39,7 +37,7 @@ class Session:
         with contextlib.suppress(DamagedRecord, FileNotFoundError):
             return EnvironmentRecord.read(path).model_copy(update={"timeout_s": settings.timeout_s})
         with self.seated() as engine:
-            (probed := self.patiently(engine.probe).value).write(path)
+            (probed := retrying(engine.probe).value).write(path)
         return probed
 
     @contextlib.contextmanager
@@ -47,13 +45,6 @@ class Session:
         """Waits while as many checks are running as the GPU has memory for."""
         with take_seat(self._gpu) if self._gpu and self._engine.settings.kind == "cuda" else contextlib.nullcontext():
             yield self._engine
-
-    @staticmethod
-    def patiently(request: Callable[[], Value]) -> Value:
-        for _ in range(_TRIES - 1):
-            with contextlib.suppress(MachineFault):
-                return request()
-        return request()
 
 
 _gpu = functools.cache(lambda _visible: find_gpu())

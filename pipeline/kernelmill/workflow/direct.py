@@ -8,6 +8,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from kernelmill.engine import Engine
+from kernelmill.engine.retry import retrying
 from kernelmill.errors import MachineFault
 from kernelmill.records.version import WriteRecord
 from kernelmill.workflow.job import Job
@@ -17,7 +18,6 @@ from kernelmill.workspace.layout import Layout, targets_of
 from kernelmill.workspace.plan import OpPlan, VersionPlan
 from kernelmill.workspace.turn import only_one
 
-_TRIES = 3  # as in the default profile
 _TICK_S = 0.2
 
 
@@ -92,10 +92,7 @@ class DirectRun:
         if not is_due(job, *more_inputs):
             return
         job.output.unlink(missing_ok=True)
-        for _ in range(_TRIES - 1):
-            with contextlib.suppress(MachineFault):
-                return self._say(perform(job, self._engine, self._gpus))
-        self._say(perform(job, self._engine, self._gpus))
+        retrying(lambda: self._say(perform(job, self._engine, self._gpus)))
 
 
 def is_due(job: Job, *more_inputs: Path) -> bool:
