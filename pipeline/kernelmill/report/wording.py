@@ -11,7 +11,7 @@ from kernelmill.records.night import Change, Night
 from kernelmill.records.summary import Finding, OpSummary, TimeSummary, WorkloadSummary
 from kernelmill.records.targets import Build
 from kernelmill.records.version import TuneRecord
-from kernelmill.spec.inputs import IntRange, Scalar, TensorInput
+from kernelmill.spec.inputs import FloatRange, IntRange, Scalar, TensorInput
 from kernelmill.spec.model import Spec
 
 HEADINGS = {
@@ -66,8 +66,8 @@ def signature(spec: Spec) -> str:
 
 def _parameter(name: str, given: TensorInput | Scalar) -> str:
     if isinstance(given, TensorInput):
-        return f"{name}: {given.fixed_dtype or ''}[{', '.join(given.shape)}]"
-    if isinstance(given, IntRange):
+        return f"{name}: {given.fixed_dtype or ''}[{', '.join(given.shape)}]" + " | None" * given.optional
+    if isinstance(given, IntRange | FloatRange):
         return f"{name}={given.bounds[0]}..{given.bounds[1]}"
     return f"{name}={' | '.join(map(repr, given.levels))}"
 

@@ -6,6 +6,8 @@ from kernelmill.model import Model
 from kernelmill.spec.binding import BATCH
 from kernelmill.spec.inputs import DType
 
+ABSENT = "absent"  # among a case's ranges: an optional input is None
+
 
 class Case(Model):
     axes: dict[str, int]

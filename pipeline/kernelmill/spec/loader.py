@@ -12,7 +12,7 @@ from kernelmill.errors import SpecError
 from kernelmill.model import Model
 from kernelmill.spec import limits
 from kernelmill.spec.document import Document, Unreadable
-from kernelmill.spec.inputs import Choice, Constant, Index, IntRange, Order, TensorInput
+from kernelmill.spec.inputs import Choice, Constant, FloatRange, Index, IntRange, Order, Range, TensorInput
 from kernelmill.spec.model import REFERENCE_FILE, Axis, Inconsistent, Place, Spec, VersionNote
 from kernelmill.spec.words import closest, fix_for_key
 
@@ -155,9 +155,9 @@ def _keys_in(place: Place) -> list[str]:
     models: list[type[Model]]
     match place:
         case ("inputs", _):
-            models = [TensorInput, Choice, IntRange, Constant]
+            models = [TensorInput, Choice, IntRange, FloatRange, Constant]
         case ("inputs", _, part):
-            models = [Index if part == "values" else Order]
+            models = [Index, Range] if part == "values" else [Order]
         case (part, _):
             models = [Axis if part == "axes" else VersionNote]
         case _:

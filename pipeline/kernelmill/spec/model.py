@@ -30,6 +30,7 @@ from kernelmill.spec.inputs import (
     Arithmetic,
     Choice,
     Constant,
+    FloatRange,
     Input,
     IntRange,
     Scalar,
@@ -221,10 +222,12 @@ class Spec(Model):
         try:
             bindings = self.bindings(case)
             broken = [relation for relation in self.where if not evaluate(relation, bindings)]
-            self.shapes(case)
+            lacks = {name: tensor.objection(bindings, case.batch, case.dtype) for name, tensor in self.tensors.items()}
         except ValueError as error:
             return f"is impossible: {error}"
-        return f'breaks the relation "{broken[0]}"' if broken else None
+        if broken:
+            return f'breaks the relation "{broken[0]}"'
+        return next((f"leaves {name} {lack}" for name, lack in lacks.items() if lack), None)
 
     @model_validator(mode="after")
     def _is_consistent(self, info: ValidationInfo) -> Self:
@@ -263,7 +266,12 @@ class Spec(Model):
             for name, value in named.items()
             if isinstance(given := self.inputs.get(name), Choice)
         }
-        return sizes | ranges | batch | choices
+        floats = {
+            name: float(value)
+            for name, value in named.items()
+            if isinstance(self.inputs.get(name), FloatRange) and type(value) is int
+        }
+        return sizes | ranges | batch | choices | floats
 
     def _sweep_of(self, index: int, workload: Workload) -> dict[str, list[Any]]:
         """The keys that hold several values. A list that is itself a value of its key is not swept."""
@@ -290,6 +298,8 @@ class Spec(Model):
     def _stray_names(self) -> Iterator[Inconsistent]:
         if not self.tensors:
             yield Inconsistent(("inputs",), "no input is a tensor: give at least one a shape")
+        elif all(tensor.optional for tensor in self.tensors.values()):
+            yield Inconsistent(("inputs",), "every tensor is optional: at least one has to be there in every call")
         for axis in self.limits.keys() & {*self.tensors, *Workload.model_fields}:
             yield Inconsistent(("inputs",), f'"{axis}" cannot name an axis: it already names an input or a key')
         for name in self.varying.keys() & Workload.model_fields.keys():
@@ -308,6 +318,10 @@ class Spec(Model):
             if name not in self.tensors:
                 message = f'mutates names "{name}", but the tensor inputs are {_listed(self.tensors)}'
                 yield Inconsistent(("mutates", index), message)
+            elif self.tensors[name].optional:
+                yield Inconsistent(
+                    ("mutates", index), f'mutates names "{name}", which is optional: drop one of the two'
+                )
         for name in self.baselines.keys() & BUILT_IN_BASELINES:
             yield Inconsistent(("baselines", name), f'"{name}" is always timed: give this baseline another name')
         first_at: dict[str, int] = {}
