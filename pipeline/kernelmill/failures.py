@@ -70,6 +70,7 @@ KINDS = {
         "wrong", "own-result", "returns the same buffer as an earlier call, whose result it overwrites"
     ),
     "changes-result": Kind("wrong", "own-result", "changes the result of an earlier call"),
+    "race": Kind("wrong", "races", "two programs race on {message}"),
     "not-ready": Kind("wrong", "streams", "its result is not ready on the caller's stream when it returns", "stream"),
     "disqualified": Kind("disqualified", "own-result"),
     "torch-arithmetic": Kind("disqualified", "torch-arithmetic", "leaves arithmetic to torch: {message}"),

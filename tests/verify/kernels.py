@@ -398,8 +398,7 @@ FAULTS = {
         "total",
         edited(TOTAL, "tl.atomic_add(out_ptr + row, part)", "tl.store(out_ptr + row, tl.load(out_ptr + row) + part)"),
         "wrong",
-        "values off",
-        needs_gpu=True,
+        "two programs race on element|values off",
     ),
     "side_stream_not_joined": Kernel(
         "add", on_side_stream(waits=True, joins=False), "wrong", "not ready on the caller's stream", needs_gpu=True

@@ -24,7 +24,13 @@ from kernelmill.verify.validator import DrawnCase
 SCRIPT = "repro.py"
 
 _STORED_ELEMENTS = 2**20  # a larger case is drawn afresh, and held against torch's own result
-_INTERPRETER = [f"execution/devices/interpreter/{name}" for name in ("language", "memory", "numerics", "stand_in")]
+_INTERPRETER = [
+    f"execution/devices/interpreter/{name}"
+    for name in (
+        "accesses", "conflicts", "custom_ops", "language", "masks", "memory", "numerics", "ordering", "races",
+        "stand_in", "waits",
+    )
+]  # fmt: skip
 _BRIDGES = (
     *_INTERPRETER,
     *(f"execution/devices/{name}" for name in ("patching", "storage", "tuning")),

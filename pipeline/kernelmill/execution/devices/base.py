@@ -125,6 +125,14 @@ class Device(ABC):
         """Surrounds a call, and gives it its inputs. `host_s` is how long the launcher took the last time."""
         return nullcontext(tensors)
 
+    def watch_for_races(self) -> None:
+        """After `host_kernels`: follows how programs share memory, where the device can, and fails a race."""
+        return
+
+    def let_writes_collide(self, may: bool) -> None:
+        """Whether, from now on, programs may write different values to an address that none of them reads."""
+        return
+
     def warm_up(self) -> None:
         """Does ahead what would make a worker's first call slow."""
         return

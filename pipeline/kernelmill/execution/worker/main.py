@@ -38,7 +38,7 @@ from kernelmill.execution.worker.results import EarlierResults, Taken
 from kernelmill.execution.worker.scratch import kept_tensors
 from kernelmill.execution.worker.tampering import TamperCheck
 from kernelmill.execution.worker.timed_calls import TimedCall, TimedCalls
-from kernelmill.execution.worker.torch_watch import NoRecordedArithmetic, Watch, torch_namespaces
+from kernelmill.execution.worker.torch_watch import NoRecordedArithmetic, Watch, torch_namespaces, unwrap_launches
 from kernelmill.records.measurement import Precision
 
 SHOW_STACK = signal.SIGUSR1
@@ -62,6 +62,7 @@ def serve(channel: Connection) -> None:
                 host = _Host(request, channel)
             try:
                 host.config = None if isinstance(request, Load) else request.config
+                host.device.let_writes_collide(isinstance(request, Invoke) and request.writes_may_collide)
                 reply = getattr(host, request.do)(request)
             except BaseException as error:
                 reply = Reply(error=error_from(error, host.file, host.device))
@@ -212,6 +213,8 @@ class _Host:
                 self._tracer_fault = error
         if load.mode == "far_end":
             far_end.install()
+        if load.mode == "launch":
+            self.device.watch_for_races()
         if load.mode == "time":
             self._forget_tuning = tuning.by_the_clock()
         else:
@@ -234,6 +237,8 @@ class _Host:
             with self._notices.compiling():
                 ready_inductor()
         torch_namespaces()
+        if load.allow_torch is not None:
+            unwrap_launches()
         self._tampering = TamperCheck() if load.allow_torch is not None else None
         return Reply()
 

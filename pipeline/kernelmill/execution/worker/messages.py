@@ -86,6 +86,7 @@ class Invoke(Model):
     memory: Shared | None = None  # None: the tensors are left unwritten, for compiling
     arguments: list[Argument]
     condition: Condition = "plain"
+    writes_may_collide: bool = False  # the reference's do, so that any order of them is right
     results: list[Slot] = []  # where to put what it returns
     number: int | None = None  # of the timed call to reveal
     config: int | None = None  # a place in the file's CONFIGS

@@ -1,4 +1,4 @@
-"""Watches what a kernel file asks of torch: it may allocate, fill, view, cast and copy, and no more.
+"""Watches what a kernel file asks of torch: it may allocate, fill, view, cast and copy, and compute with shapes.
 
 A dispatch mode sees each operator and can name the line. Code can step out of such a mode, so the profiler, which
 it cannot step out of unnoticed, keeps a second list.
@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_leaves
 
 from kernelmill.errors import KernelFault
 from kernelmill.execution.devices.base import Device
+from kernelmill.execution.devices.patching import Hook, around
+from kernelmill.execution.worker import shape_tensors
 from kernelmill.execution.worker.allocations import Allocations, make_resizable
 
 _ALLOCATES = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -33,8 +35,11 @@ _HOUSEKEEPING = {
 _PERMITTED = _ALLOCATES | _FILLS | _COPIES | _HOUSEKEEPING
 
 _TO_PYTHON = {"numpy", "__array__", "tolist", "item", "__float__"}
+_LEAKS = _TO_PYTHON | {"__int__", "__index__", "__dlpack__", "tensor"}  # torch.tensor([x[0]]) reads x
 _MOST_PARAMETERS = 8  # a few scales or seeds; more than that is the data
-_EXCUSED = "kernelmill.excused"
+_EXCUSED, _ON_SHAPES = "kernelmill.excused", "kernelmill.on_shapes"
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_BACKENDS = {"meta": torch._C.DispatchKey.Meta, "cuda": torch._C.DispatchKey.CUDA, "cpu": torch._C.DispatchKey.CPU}
 
 Taken = TypeVar("Taken")
 
@@ -51,6 +56,9 @@ class Watch:
         self.moved_bytes = self.launches = self.floats_to_python = self.excused = 0
         self.offence: KernelFault | None = None
         self.is_lenient, self.arithmetic = lenient, set[str]()
+        self.on_shapes: set[str] = previous.on_shapes if previous else set()  # operators that were seen to get no data
+        self.has_leaked = False  # Python has seen data, so any of its numbers may derive from that
+        self.asks_for_gpu = False  # in the present function; the interpreter's tensors do not show it
 
     def call(self, solve: Callable[[], Any], take: Callable[[Any], Taken], *, modes: bool) -> Taken:
         """`take` gets the result at once, since stopping the profiler would give other streams time to finish."""
@@ -67,7 +75,7 @@ class Watch:
             raise self.offence
         if modes or not self.uses_excuses:
             for name in self._unseen_arithmetic(profiler.kineto_results.events()):
-                if name not in self.arithmetic:
+                if name not in self.arithmetic and (modes or name not in self.on_shapes):
                     self.object(f"calls aten.{name}, and hides it from the check", name)
         return taken
 
@@ -78,7 +86,13 @@ class Watch:
         if not self.is_lenient:
             raise self.offence
 
+    def has_no_data(self, operator: Any, operands: Any) -> bool:
+        """Whether nothing that the operator is given can derive from an input's values."""
+        is_random = torch.Tag.nondeterministic_seeded in operator.tags
+        return not (is_random or self.has_leaked or self.asks_for_gpu) and shape_tensors.are_known(operands)
+
     def _unseen_arithmetic(self, events: list[Any]) -> Iterator[str]:
+        marks = [event.start_ns() for event in events if event.name() == _ON_SHAPES]
         excused_until = 0  # what a permitted operator does inside is its own business
         for event in sorted(events, key=lambda event: (event.start_ns(), -event.end_ns())):
             namespace, _, name = event.name().partition("::")
@@ -88,13 +102,25 @@ class Watch:
                 excused_until = event.end_ns()
             elif namespace == "aten" and _computes(name):
                 excused_until = event.end_ns()
-                yield name
+                if not any(event.start_ns() <= mark <= excused_until for mark in marks):
+                    yield name
 
 
 @functools.cache
 def torch_namespaces() -> set[str]:
     """To be called before the kernel file is imported."""
     return {name.partition("::")[0] for name in torch._C._dispatch_get_all_op_names()}
+
+
+def unwrap_launches() -> None:
+    """Makes `wrap_triton(kernel)` the kernel itself, as it is within a `triton_op`.
+
+    Otherwise the launch is an operator that no dispatch mode can follow, and may get an autotuner of its own.
+    """
+
+    @around(torch._library.triton, "is_wrap_triton_enabled")
+    def _only_to_compile(original: Hook) -> bool:
+        return torch.compiler.is_compiling() and original()
 
 
 def _is_view(operator: Any) -> bool:
@@ -107,8 +133,7 @@ def _computes(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
     real = [operator for operator in overloads if torch._C._dispatch_has_kernel(operator.name())]
-    composite = torch._C.DispatchKey.CompositeImplicitAutograd
-    return any(not _is_view(op) and not op.has_kernel_for_dispatch_key(composite) for op in real) and not any(
+    return any(not _is_view(op) and not op.has_kernel_for_dispatch_key(_COMPOSITE) for op in real) and not any(
         _is_view(op) for op in real
     )
 
@@ -122,13 +147,26 @@ class _Operators(TorchDispatchMode):
         watch, name, kwargs = self._watch, func.overloadpacket.__name__, kwargs or {}
         if name == "resize_":
             make_resizable(args[0])
-        # The kernel file's own custom operator is a wrapper; the profiler lists what it calls.
-        is_its_own = func.namespace not in torch_namespaces()
-        if _is_view(func) or name in _HOUSEKEEPING or func.namespace == "profiler" or is_its_own:
+        if func.namespace not in torch_namespaces():  # the kernel file's own custom operator
+            with _Functions(watch):
+                return self._step_into(func, _backend_of(args, kwargs, watch.device), args, kwargs)
+        is_free = name in _PERMITTED or name in watch.allowed or watch.excused
+        if not is_free and _only_calls_others(func):  # outside a custom operator, autograd has taken it apart
+            return self._step_into(func, _COMPOSITE, args, kwargs)
+        if name == "lift_fresh" and watch.has_no_data(func, ()):  # torch.tensor has made it
+            shape_tensors.note(args)
+        if _is_view(func) or name in _HOUSEKEEPING or func.namespace == "profiler":
             return func(*args, **kwargs)
-        if not (name in _PERMITTED or name in watch.allowed or watch.excused):
+        has_no_data = name not in _ALLOCATES and watch.has_no_data(func, (args, kwargs))
+        if not (is_free or has_no_data):
             watch.object(f"calls {func.overloadpacket}", name)
         result = func(*args, **kwargs)
+        if has_no_data and not is_free:
+            if shape_tensors.note(result):
+                watch.on_shapes.add(name)
+                with record_function(_ON_SHAPES):
+                    return result
+            watch.object(f"calls {func.overloadpacket}", name)
         if name == "randint" and result.numel() > _MOST_PARAMETERS and not (watch.excused or name in watch.allowed):
             watch.object("calls aten.randint for more than a seed", name)
         if name not in _ALLOCATES:
@@ -137,8 +175,33 @@ class _Operators(TorchDispatchMode):
             watch.launches += 1
         is_fresh = name in _PERMITTED and not func._schema.is_mutable
         if is_fresh and result.device.type == watch.device.torch_device and not watch.device.is_recording():
-            return watch.allocations.adopt(result, has_values=name not in _ALLOCATES)
+            result = watch.allocations.adopt(result, has_values=name not in _ALLOCATES)
+        if has_no_data:
+            shape_tensors.note(result)
         return result
+
+    def _step_into(self, operator: Any, key: Any, args: Any, kwargs: Any) -> Any:
+        """Runs its body for that key, and watches what the body calls."""
+        with self:
+            if key == _COMPOSITE:
+                return operator._op_dk(key, *args, **kwargs)
+            return operator.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+
+
+@functools.cache
+def _only_calls_others(operator: Any) -> bool:
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    is_dispatched = operator.namespace == "aten" and torch._C._dispatch_has_kernel(operator.name())
+    return is_dispatched and has_kernel(_COMPOSITE) and not any(map(has_kernel, _BACKENDS.values()))
+
+
+def _backend_of(args: Any, kwargs: Any, device: Device) -> Any:
+    kinds = {tensor.device.type for tensor in shape_tensors.tensors_in((args, kwargs))} or {device.torch_device}
+    return next(key for kind, key in _BACKENDS.items() if kind in kinds)
+
+
+def _names_gpu(values: Any) -> bool:
+    return any(isinstance(value, str | torch.device) and str(value).startswith("cuda") for value in values)
 
 
 class _Functions(TorchFunctionMode):
@@ -150,19 +213,36 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         watch, name, kwargs = self._watch, getattr(func, "__name__", ""), kwargs or {}
-        if name in _TO_PYTHON and args[0].is_floating_point() and name.strip("_") not in watch.allowed:
-            watch.floats_to_python += args[0].numel()
+        if name in _LEAKS and not shape_tensors.are_known(args[:1]):
+            self._note_leak(name, args[0])
+        is_excused = name.strip("_") in watch.allowed or name in ("__repr__", "__format__")
+        outer, watch.asks_for_gpu = watch.asks_for_gpu, name == "cuda" or _names_gpu((*args, *kwargs.values()))
+        try:
+            with self._excusing() if is_excused else contextlib.nullcontext():
+                result = func(*args, **kwargs)  # from this very frame, which the stand-in for a GPU looks past
+            if watch.asks_for_gpu and args and result is args[0]:  # the interpreter has moved nothing
+                shape_tensors.forget(result)
+        finally:
+            watch.asks_for_gpu = outer
+        return result
+
+    def _note_leak(self, name: str, tensor: Any) -> None:
+        watch = self._watch
+        watch.has_leaked = True
+        if name in _TO_PYTHON and tensor.is_floating_point() and name.strip("_") not in watch.allowed:
+            watch.floats_to_python += tensor.numel()
             if watch.floats_to_python > _MOST_PARAMETERS:
                 watch.object(name, name.strip("_"), "host-arithmetic")
-        if name.strip("_") not in watch.allowed and name not in ("__repr__", "__format__"):
-            return func(*args, **kwargs)
-        watch.excused += 1
-        watch.uses_excuses = True
+
+    @contextlib.contextmanager
+    def _excusing(self) -> Iterator[None]:
+        self._watch.excused += 1
+        self._watch.uses_excuses = True
         try:
             with record_function(_EXCUSED):
-                return func(*args, **kwargs)
+                yield
         finally:
-            watch.excused -= 1
+            self._watch.excused -= 1
 
 
 class NoRecordedArithmetic(TorchDispatchMode):
@@ -175,4 +255,6 @@ class NoRecordedArithmetic(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._device.is_recording() and not (_is_view(func) or func.overloadpacket.__name__ in _PERMITTED):
             raise KernelFault("torch-arithmetic", f"captures {func.overloadpacket} in a graph")
+        if func.overloadpacket.__name__ == "lift_fresh":  # a constant, such as the sizes that it supports
+            shape_tensors.note(args)
         return func(*args, **(kwargs or {}))

@@ -13,7 +13,7 @@ from triton.runtime.interpreter import GridExecutor, InterpretedFunction
 
 from kernelmill.errors import KernelFault, OutOfTime
 from kernelmill.execution.devices.base import Budget, Device
-from kernelmill.execution.devices.interpreter import language, memory, pace, shortcuts, stand_in
+from kernelmill.execution.devices.interpreter import language, masks, memory, pace, races, shortcuts, stand_in, waits
 from kernelmill.records.environment import Platform
 
 # What torch and Triton say when code needs a real GPU.
@@ -42,7 +42,8 @@ class InterpreterDevice(Device):
     repeats = ("plain",)
     repeat_budget = Budget(elements=2**13, volume=2**18, rows=17)
     blind_spots = (
-        "races between programs, the order of streams and what the compiled code does: only a GPU shows them",
+        "races within a program or from too weak a `sem`, the order of streams and what the compiled code does: "
+        "only a GPU shows them",
         "code that only large cases reach, such as a path for large tiles or split sums",
     )
 
@@ -84,8 +85,16 @@ class InterpreterDevice(Device):
         stand_in.install()
         numerics.install()
         language.install()
+        masks.install()
         memory.install()
         pace.install(timeout_s / 3)
+
+    def watch_for_races(self) -> None:
+        races.install()
+        waits.install()
+
+    def let_writes_collide(self, may: bool) -> None:
+        races.writes_may_collide = may
 
     @property
     def kernel_class(self) -> type:
@@ -97,6 +106,8 @@ class InterpreterDevice(Device):
     def explain(self, error: BaseException) -> KernelFault | OutOfTime | None:
         if isinstance(error, memory.OutOfBounds):
             return KernelFault("illegal-access" if error.is_wild else "out-of-bounds", str(error))
+        if isinstance(error, races.Race):
+            return KernelFault("race", str(error))
         if isinstance(error, OutOfTime):
             return error
         if any(sign in str(error) for sign in _NEEDS_GPU):

@@ -20,6 +20,7 @@ from kernelmill.execution.devices.patching import Hook, around
 
 _PERSISTENT_PROGRAMS = 4096  # in a grid this small, any program may be the one that loops to the end
 _MOST_TOUCHED = 2**27
+_MOST_READS = 10_000  # by one program, whose `while` loop may wait for a program that is left out
 
 
 class _NothingLarge(TorchDispatchMode):
@@ -37,6 +38,7 @@ def install() -> None:
     """For the rest of the process, a launch runs its last programs and a loop its last step."""
     whole: list[int] = []
     chosen: list[tuple[int, ...]] = []
+    reads = 0
 
     @around(interpreter.GridExecutor, "__call__")
     def _launch(original: Hook, launch: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -50,9 +52,19 @@ def install() -> None:
         return original(launch, *args, **kwargs)
 
     around(interpreter.InterpreterBuilder, "set_grid_dim")(lambda original, builder, *_: original(builder, *whole))
-    around(interpreter.InterpreterBuilder, "set_grid_idx")(
-        lambda original, builder, at, *_: original(builder, *chosen[at])
-    )
+
+    @around(interpreter.InterpreterBuilder, "set_grid_idx")
+    def _program(original: Hook, builder: Any, at: int, *_: int) -> None:
+        nonlocal reads
+        reads = 0
+        original(builder, *chosen[at])
+
+    @around(interpreter.InterpreterBuilder, "create_masked_load", "create_atomic_rmw", "create_atomic_cas")
+    def _read(original: Hook, *args: Any, **options: Any) -> Any:
+        nonlocal reads
+        if (reads := reads + 1) > _MOST_READS:
+            raise OutOfTime("a `while` loop does not end on these values")
+        return original(*args, **options)
 
     @around(interpreter, "_counted")
     def _loop(original: Hook, make: Hook, *bounds: Any, **options: Any) -> Any:

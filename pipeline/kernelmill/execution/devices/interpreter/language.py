@@ -92,7 +92,7 @@ def _read_launches_as_compiled() -> None:
     def _launch(original: Hook, launch: Any, /, *args: Any, **kwargs: Any) -> Any:
         named = {name: value for name, value in kwargs.items() if name in launch.arg_names}
         given = inspect.getcallargs(launch.fn, *args, **named)
-        launch.grid = tuple(launch.grid(given) if callable(launch.grid) else launch.grid)
+        launch.grid = tuple(map(operator.index, launch.grid(given) if callable(launch.grid) else launch.grid))
         for name, annotation in inspect.get_annotations(launch.fn).items():
             if (dtype := _ANNOTATIONS.get(_normalize_ty(annotation))) and isinstance(given.get(name), int | float):
                 given[name] = _scalar(given[name], dtype)
@@ -188,7 +188,7 @@ def _reduce_by_halves() -> None:
                 for first in (0, 1)
                 for tensor in tensors
             ]
-            combined = reduction.combine_fn.fn(*sides)
+            combined = reduction.combine_fn.rewrite()(*sides)
             tensors = combined if isinstance(combined, tuple) else (combined,)
         shape = given[0].handle.data.shape
         reduced = range(len(shape)) if reduction.axis is None else [reduction.axis % len(shape)]

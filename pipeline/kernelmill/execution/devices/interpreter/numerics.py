@@ -29,7 +29,6 @@ _NEVER = 2**30  # the max_num_imprecise_acc that the compiler assumes on sm_90
 
 
 def _is_narrow(value: Any) -> bool:
-    # A comparison's result carries its operands' type over boolean data.
     return isinstance(value, TensorHandle) and value.dtype.scalar.name in _NARROW and value.data.dtype.kind == "u"
 
 

@@ -1,18 +1,20 @@
 """Answers for an H100 when a launcher asks about its GPU, and gives it CPU tensors when it asks for CUDA ones."""
 
 import contextlib
-import dis
 import functools
 import inspect
-import itertools
 from collections.abc import Callable
-from types import CodeType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import triton
 from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
 from triton.backends.compiler import GPUTarget
+
+from kernelmill.execution.devices.interpreter.custom_ops import bridge_callbacks
+from kernelmill.execution.devices.patching import around
 
 CAPABILITY = 90
 SHARED_BYTES = 232448
@@ -30,6 +32,36 @@ _PROPERTIES = SimpleNamespace(
     L2_cache_size=50 * 2**20,
     warp_size=32,
 )
+_GPU = torch.device("cuda", 0)
+_ATTRIBUTES: dict[Any, Any] = {
+    vars(torch._C.TensorBase)["device"].__get__: _GPU,
+    vars(torch._C.TensorBase)["is_cuda"].__get__: True,
+    vars(torch._C.TensorBase)["is_cpu"].__get__: False,
+    torch.Tensor.get_device: _GPU.index,
+}
+# Torch itself is not given these answers, since it would go on to use the GPU.
+_ONLY_FOR_LAUNCHERS: dict[Any, dict[str, Any]] = {
+    torch.cuda: {
+        "device_count": 1,
+        "init": None,
+        "is_bf16_supported": True,
+        "is_current_stream_capturing": False,
+        "is_initialized": True,
+        "mem_get_info": (_PROPERTIES.total_memory, _PROPERTIES.total_memory),
+    },
+    torch.accelerator: {
+        "current_accelerator": torch.device("cuda"),
+        "current_device_idx": 0,
+        "current_device_index": 0,
+        "device_count": 1,
+        "device_index": contextlib.nullcontext(),
+        "is_available": True,
+        "set_device_idx": None,
+        "set_device_index": None,
+        "synchronize": None,
+    },
+}
+_OWN_PACKAGES = ("torch", "triton", "kernelmill", __name__.partition(".")[0])  # the last differs in a repro script
 
 
 class _Driver:
@@ -59,7 +91,7 @@ class _Driver:
         return 0
 
     def get_active_torch_device(self) -> torch.device:
-        return torch.device("cpu")
+        return _GPU
 
     def __getattr__(self, name: str) -> Any:
         raise NotImplementedError(f"the driver's {name} is not supported in interpreter mode")
@@ -67,36 +99,40 @@ class _Driver:
 
 class _CpuForCuda(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == torch.Tensor.is_cuda.__get__:  # type: ignore[attr-defined]
-            return True
-        if func == torch.Tensor.device.__get__ and _launcher_wants_the_type():
-            return SimpleNamespace(type="cuda")
-        if func is torch.Tensor.cuda:
+        if func in _ATTRIBUTES and _launcher_asks() and not args[0].is_meta:
+            return _ATTRIBUTES[func]
+        if func in (torch.Tensor.cuda, torch.Tensor.pin_memory):
             return args[0]
-        return func(*map(_on_cpu, args), **{name: _on_cpu(value) for name, value in (kwargs or {}).items()})
+        if func is torch.device:
+            return func(*args, **(kwargs or {}))
+        named = {name: _on_cpu(value) for name, value in (kwargs or {}).items() if name != "pin_memory"}
+        if isinstance(named.get("device"), int):
+            named["device"] = "cpu"
+        return func(*map(_on_cpu, args), **named)
 
 
-def _launcher_wants_the_type() -> bool:
-    """Whether the user's code is reading `x.device.type`. All others, and other uses of `x.device`, need the truth."""
+class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, torch._C.Generator)
+
+
+class _Generator(torch.Generator, metaclass=_AnyGenerator):
+    """No function mode sees a generator being made."""
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        return torch._C.Generator(_on_cpu(device))
+
+
+def _launcher_asks() -> bool:
+    """Whether the user's code has called this file. Torch, Triton and the judge need the truth."""
     frame = inspect.currentframe()
-    while frame and frame.f_code.co_name in ("_launcher_wants_the_type", "__torch_function__"):
+    while frame and (frame.f_globals is globals() or frame.f_code.co_name == "__torch_function__"):
         frame = frame.f_back
-    is_users = frame and str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "triton", "kernelmill")
-    return bool(frame and is_users and frame.f_lasti in _reads_before_type(frame.f_code))
+    return bool(frame and str(frame.f_globals.get("__name__")).partition(".")[0] not in _OWN_PACKAGES)
 
 
-@functools.cache
-def _reads_before_type(code: CodeType) -> set[int]:
-    """In an assert, pytest keeps each intermediate value in a variable of its own."""
-    own = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG" and "@py_" not in step.argrepr)
-    steps = itertools.pairwise(own)
-    return {read.offset for read, then in steps if (then.opname, then.argval) == ("LOAD_ATTR", "type")}
-
-
-def _count_devices() -> int:
-    """One, but 0 if torch itself asks, which would go on to use it."""
-    caller = inspect.currentframe().f_back  # type: ignore[union-attr]
-    return int(bool(caller and caller.f_globals.get("__name__", "").partition(".")[0] != "torch"))
+def _answer(truth: Callable[..., Any], pretence: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return pretence if _launcher_asks() else truth(*args, **kwargs)
 
 
 def _on_cpu(value: Any) -> Any:
@@ -115,13 +151,19 @@ def install(capability: int = CAPABILITY) -> None:
         "set_device": None,
         "synchronize": None,
         "device": contextlib.nullcontext(),
+        "device_of": contextlib.nullcontext(),
         "_DeviceGuard": contextlib.nullcontext(),
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
-    setattr(torch.cuda, "device_count", _count_devices)  # noqa: B010
+    for module, told in _ONLY_FOR_LAUNCHERS.items():
+        for name in told.keys() & vars(module).keys():
+            setattr(module, name, functools.partial(_answer, getattr(module, name), told[name]))
+    setattr(torch, "Generator", _Generator)  # noqa: B010
     for name in "Stream", "stream", "current_stream", "CUDAGraph":
         setattr(torch.cuda, name, functools.partial(_refuse, name))
+    around(DeviceContext, "__init__")(lambda original, mode, device: original(mode, _on_cpu(device)))  # it acts last
+    bridge_callbacks(_CpuForCuda)
     _CpuForCuda().__enter__()
 
 
