@@ -1,14 +1,15 @@
 """The records of one op: its spec as judged, its baselines, and the choice of the best version."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import BaseModel, model_validator
 
 from kernelmill.failures import Rejection
 from kernelmill.files import digest
 from kernelmill.model import Model, StoredFailure
 from kernelmill.records.base import Record
 from kernelmill.records.measurement import Precision, Timing, Work
+from kernelmill.spec.inputs import Index, TensorInput
 from kernelmill.spec.model import Spec
 
 State = Literal["start", "write", "evaluation", "end"]
@@ -16,6 +17,9 @@ Basis = Literal["time", "traffic"]
 Randomness = Literal["seeded", "unseeded"]  # by its arguments, or by torch's generator
 
 VERSIONS_NEEDED = 3
+
+# Keys that release 0.1 lacks. A spec that does not use them keeps its key, and with that its tuning and its history.
+_ADDED_KEYS: dict[type, tuple[str, ...]] = {TensorInput: ("finite", "optional"), Index: ("also", "unique", "sorted")}
 
 
 class Returns(Model):
@@ -33,7 +37,10 @@ class Behaviour(Model):
     is_mask: bool = False  # it scales each element of its one tensor by a factor that its scalars decide
     is_traceable: bool = True  # it runs on tensors that have no values
     results: dict[str, str] = {}  # their shapes and dtypes by condition, both as Python on the arguments `v`
-    indices: dict[str, list[str | int]] = {}  # by input, what it may hold beside indices: a number, or a scalar's value
+    indices: dict[
+        str, list[str | int]
+    ] = {}  # by input, what it may hold beside its range: a number, or a scalar's value
+    returned_inputs: dict[int, str] = {}  # the results that are changed inputs themselves; `results` has the others
 
 
 class SpecRecord(Record):
@@ -46,7 +53,19 @@ class SpecRecord(Record):
     @property
     def key(self) -> str:
         """Depends on what the spec means, not on its comments, its layout or its notes."""
-        return digest(self.spec.model_dump_json(), self.reference_source or "")
+        return digest(self.spec.model_dump_json(exclude=_unused_additions(self.spec)), self.reference_source or "")
+
+
+def _unused_additions(model: BaseModel | dict[str, Any]) -> dict[str, Any]:
+    """The places of the added keys that have their defaults, as pydantic's `exclude` takes them."""
+    added = _ADDED_KEYS.get(type(model), ())
+    places: dict[str, Any] = {}
+    for name, value in dict(model).items():
+        if isinstance(model, BaseModel) and name in added and value == type(model).model_fields[name].default:
+            places[name] = True
+        elif isinstance(value, BaseModel | dict) and (within := _unused_additions(value)):
+            places[name] = within
+    return places
 
 
 class BaselinesRecord(Record):
