@@ -20,6 +20,7 @@ from kernelmill.spec.case import Case
 from kernelmill.spec.model import Spec
 from kernelmill.verify.cases.sizes import cost
 from kernelmill.verify.harness import Harness
+from kernelmill.verify.oracle.traffic import least_bytes
 from kernelmill.verify.validator import DrawnCase, Validator
 
 _FIRST_ROUND, _LARGEST_ROUND, _ROUND_S = 10, 40, 0.25
@@ -216,9 +217,11 @@ class Comparison:
 def least_work(harness: Harness, case: Case) -> Work:
     assert harness.environment.ceilings
     with harness.working(case):
-        outline = harness.reference.outline(case, harness.reference.inputs(case))
+        inputs = harness.reference.inputs(case)
+        outline = harness.reference.outline(case, inputs)
+        moved = least_bytes(harness.reference, inputs, outline)
     arithmetic = "tf32" if case.dtype == "float32" and harness.spec.precision == "tf32" else case.dtype
-    return work_of(outline.least_bytes, outline.flops, arithmetic, harness.environment.ceilings)
+    return work_of(moved, outline.flops, arithmetic, harness.environment.ceilings)
 
 
 def shares_its_oracle(spec: Spec, case: Case) -> bool:

@@ -12,6 +12,7 @@ from kernelmill.spec.case import Case
 from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.cases.sizes import scaled_down
 from kernelmill.verify.harness import Harness
+from kernelmill.verify.oracle.traffic import least_bytes
 from kernelmill.verify.validator import DrawnCase, Validator
 
 Compiled = dict[int, list[CompiledKernel]]  # by workload
@@ -73,14 +74,16 @@ def _count_traffic(harness: Harness, kernel: Kernel, cases: dict[int, Case]) -> 
             assert small
             try:
                 harness.launch(worker, small)  # a first call also tunes, and fills scratch buffers
-                passed = validator.judge(DrawnCase(harness, small))
+                passed = validator.judge(drawn := DrawnCase(harness, small))
             except OutOfTime:
                 validator.start_over()
             else:
+                with harness.working(small):
+                    least = least_bytes(harness.reference, drawn.inputs, drawn.outline)
                 traffic[index] = Traffic(
                     case=small,
                     moved_bytes=passed.moved_bytes,
-                    least_bytes=passed.least_bytes,
+                    least_bytes=least,
                     launches=passed.launches,
                     compiled=[],
                 )
