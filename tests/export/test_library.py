@@ -141,7 +141,7 @@ def test_a_target_out_of_range_raises_and_an_ignored_one_does_not(folder):
         torch.testing.assert_close(loss(-100), loss(-1, -1))
         torch.testing.assert_close(loss(-100), -logits.log_softmax(1)[[0, 1, 2], [0, 9, 3]].sum())
         for target in 10, -1, 2**32:
-            with pytest.raises(IndexError, match="target holds an index that is out of bounds"):
+            with pytest.raises(IndexError, match="target holds a value that is out of bounds"):
                 loss(target)
     """
     run_without_kernelmill(folder, script, TRITON_INTERPRET="1")

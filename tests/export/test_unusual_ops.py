@@ -50,6 +50,23 @@ def reference(x, y, seed):
 def check(inputs, output, rerun):
     return None
 """
+KEYS = """\
+op: keys
+inputs:
+  x: {shape: [M, N], layout: rows}
+  y: {shape: [M, N], layout: rows}
+  lengths: {shape: [M], dtype: int32, values: {range: [1, N]}}
+  target: {shape: [M], values: {index: N, also: [-100]}}
+  gain: {float: [1.0e-3, 10]}
+  bias: {shape: [N], optional: true}
+mutates: [x]
+dtypes: [float32]
+workloads: [{M: 8, N: 64}]
+"""
+KEYS_REFERENCE = """\
+def reference(x, y, lengths, target, gain, bias):
+    return (lengths + target).to(x.dtype) * gain, x.mul_(gain).add_(y if bias is None else y + bias)
+"""
 CONFIG = [f"device={INTERPRETER}", "container=off"]
 
 
@@ -58,12 +75,13 @@ def folder(tmp_path_factory):
     workspace = Workspace(tmp_path_factory.mktemp("unusual"), INTERPRETER)
     workspace.add("append", APPEND, {"v1": ADD}, APPEND_REFERENCE).add("noise", NOISE, {"v1": ADD}, NOISE_REFERENCE)
     workspace.add("add", edited(ADD_SPEC, "3000", "16777216"), {"v1": KEEPS_SCRATCH})
+    workspace.add("keys", KEYS, {"v1": ADD}, KEYS_REFERENCE)
     for op in "sum", "softmax", "rms_norm", "matmul":
         shutil.copytree(SPECS / op, workspace.root / "specs" / op)
     with contextlib.chdir(workspace.root):
         plan = plan_workspace("card", "key")
         for op in plan.ops:
-            make_up(plan, op, returns=1 + (op == "append"), scratch=["float32[1]"] * (op == "add"))
+            make_up(plan, op, returns=1 + (op in ("append", "keys")), scratch=["float32[1]"] * (op == "add"))
         ops = selected(plan)
         write_package(workspace.root, Package("winners", ops, PLATFORM).files())
     return workspace.root
@@ -93,6 +111,50 @@ def test_a_reference_that_reads_values_compiles_and_a_seeded_one_keeps_its_seed(
             assert found.equal(wanted) and x.grad.equal(wanted)
     """
     run_without_kernelmill(folder, script)
+
+
+def test_ranges_rows_and_optional_inputs_are_honoured_and_a_changed_input_is_returned_itself(folder):
+    script = """
+        import pytest, torch, winners, winners._ops.keys.v1 as kernel
+        from winners._ops.keys.reference import reference
+        seen = []
+        kernel.solve = lambda *given: seen.append(given) or reference(*given)
+        lengths, target = torch.tensor([1, 8, 3], dtype=torch.int32), torch.tensor([0, -100, 7])
+
+        def call(op, gain, *bias, lengths=lengths, target=target, parts=lambda fused: (fused[:, 8:16], fused[:, :8])):
+            fused = torch.randn(3, 24)
+            copy = fused.clone()
+            x, y = parts(fused)
+            new, same = op(x, y, lengths, target, gain, *bias)
+            wanted, _ = reference(*parts(copy), lengths, target, gain, *(bias or [None]))
+            assert same is x and fused.allclose(copy, atol=1e-5) and new.allclose(wanted)
+            return x
+
+        outside = [
+            (11.0, {}),
+            (1.0, {"parts": lambda fused: (fused[:, 8::2], fused[:, :8])}),
+            (1.0, {"parts": lambda fused: (fused[:, :8], fused[:, :8])}),
+        ]
+        for gain, more in outside:
+            call(winners.keys, gain, **more)
+        winners.use("kernels")
+        for gain, more in outside:
+            with pytest.raises(ValueError, match="has no kernel"):
+                call(winners.keys, gain, **more)
+        for gain in 1e-3, 0.123, 2:
+            assert call(winners.keys, gain).data_ptr() == seen[-1][0].data_ptr()
+            assert seen[-1][4:] == (gain, None) and type(seen[-1][4]) is float
+        for bad in {"lengths": lengths - 1}, {"lengths": lengths + 1}, {"target": target - 1}:
+            with pytest.raises(IndexError, match="out of bounds"):
+                call(winners.keys, 1.0, **bad)
+
+        compiled = torch.compile(winners.keys, fullgraph=True, backend="aot_eager")
+        for bias in [], [torch.randn(8)]:
+            for step in range(1, 12):  # more values than it would compile for
+                call(compiled, step / 7, *bias)
+                assert seen[-1][4] == step / 7
+    """
+    run_without_kernelmill(folder, script, TRITON_INTERPRET="1")
 
 
 def test_calls_of_a_kernel_that_keeps_scratch_do_not_overlap_between_threads(folder):

@@ -2,13 +2,13 @@
 
 import keyword
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from kernelmill.errors import UsageError
 from kernelmill.records.op import Returns
-from kernelmill.spec.inputs import Constant, Scalar, TensorInput
+from kernelmill.spec.inputs import Constant, FloatRange, Scalar, TensorInput
 from kernelmill.spec.model import Spec
 
 _SCHEMA_TYPES = {
@@ -25,6 +25,7 @@ _TESTS = {
     "bool": "isinstance({0}, bool)",
     "SymInt": "isinstance({0}, int)",
     "float": "isinstance({0}, (int, float))",
+    "Scalar": "isinstance({0}, (int, float))",
     "str": "isinstance({0}, str)",
     "SymInt[]": "isinstance({0}, (list, tuple))",
 }
@@ -37,11 +38,12 @@ class Parameter:
     type: str  # in the schema
     by_name: bool
     default: str | None  # as Python
+    is_always_none: bool = False
 
     @property
     def test(self) -> str:
         """Python that says whether the operator can take the argument."""
-        if self.type == "Tensor?":
+        if self.is_always_none:
             return f"{self.name} is None"
         test = _TESTS[re.sub(r"\(.*\)|\?", "", self.type)].format(self.name)
         return f"({self.name} is None or {test})" if self.type.endswith("?") else test
@@ -61,13 +63,13 @@ def parameters_of(spec: Spec) -> list[Parameter]:
     found: list[Parameter] = []
     for at, (name, given) in enumerate(spec.inputs.items()):
         if isinstance(given, TensorInput):
-            kind = f"Tensor(a{at}!)" if name in spec.mutates else "Tensor"
+            kind = f"Tensor(a{at}!)" if name in spec.mutates else "Tensor" + "?" * given.optional
         else:
             kind = _schema_type(name, given)
         later = [other for other in list(spec.inputs.values())[at:] if not other.keyword]
-        is_last = given.keyword or all(isinstance(other, Constant) for other in later)
-        default = repr(given.value) if isinstance(given, Constant) and is_last else None
-        found.append(Parameter(identifier(name, [each.name for each in found]), kind, given.keyword, default))
+        is_last = given.keyword or all(map(_default, later))
+        own_name, default = identifier(name, [each.name for each in found]), _default(given) if is_last else None
+        found.append(Parameter(own_name, kind, given.keyword, default, kind == "Tensor?" and name in spec.scalars))
     return found
 
 
@@ -79,15 +81,32 @@ def signature_of(parameters: list[Parameter]) -> str:
     return ", ".join(listed(by_name=False) + (["*", *named] if named else []))
 
 
-def schema_of(parameters: list[Parameter], returns: Returns) -> str:
-    if returns.is_sequence and returns.tensors == 1:
+def schema_of(parameters: list[Parameter], returns: Returns, returned_inputs: Collection[int] = ()) -> str:
+    """It returns only the new tensors."""
+    if returns.is_sequence and returns.tensors == 1 and not returned_inputs:
         result = "Tensor[]"  # a schema has no tuple of one
     else:
-        result = f"({', '.join(['Tensor'] * returns.tensors)})"
+        result = f"({', '.join(['Tensor'] * (returns.tensors - len(returned_inputs)))})"
     return f"({', '.join(f'{p.type} {p.name}' for p in parameters)}) -> {result}"
 
 
+def result_of(returns: Returns, returned_inputs: Mapping[int, str]) -> str:
+    """Python for what the reference returns, from the operator's result `_new` and the parameters at those places."""
+    count = returns.tensors - len(returned_inputs)
+    new = (f"_new[{at}]" if count > 1 else "_new" for at in range(count))
+    parts = [returned_inputs.get(at) or next(new) for at in range(returns.tensors)]
+    return f"({', '.join(parts)}{',' * (len(parts) == 1)})" if returns.is_sequence else parts[0]
+
+
+def _default(given: TensorInput | Scalar) -> str | None:
+    if isinstance(given, TensorInput):
+        return "None" if given.optional else None
+    return repr(given.value) if isinstance(given, Constant) else None
+
+
 def _schema_type(name: str, given: Scalar) -> str:
+    if isinstance(given, FloatRange):
+        return "Scalar"  # as a `float`, its value would become a constant of a compiled graph
     levels: list[Any] = given.levels
     kind = _SCHEMA_TYPES.get(frozenset(type(level) for level in levels if level is not None))
     if not kind or any(type(item) is not int for level in levels if isinstance(level, list) for item in level):

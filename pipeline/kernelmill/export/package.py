@@ -11,7 +11,7 @@ from kernelmill.bundle import PACKAGE
 from kernelmill.execution.process.imports import FOLDERS
 from kernelmill.export.destination import Files
 from kernelmill.export.helpers import FOLDER, helpers_of, names_of, relocated, requirement_for
-from kernelmill.export.interface import identifier, parameters_of, schema_of, signature_of
+from kernelmill.export.interface import identifier, parameters_of, result_of, schema_of, signature_of
 from kernelmill.export.retired import Retired
 from kernelmill.export.selection import Selection
 from kernelmill.files import digest
@@ -19,7 +19,7 @@ from kernelmill.records.environment import Platform
 from kernelmill.records.op import Behaviour
 from kernelmill.records.version import SNAPSHOT
 from kernelmill.report import wording
-from kernelmill.spec.inputs import Index, IntRange, Order, TensorInput
+from kernelmill.spec.inputs import FloatRange, Index, IntRange, Order, Range, TensorInput
 from kernelmill.spec.model import REFERENCE_FILE, Spec
 from kernelmill.templating import templates_in
 
@@ -119,13 +119,15 @@ class Package:
         files |= {f"{FOLDER}/{name}": content for name, content in helpers.items()}
         names, home = names_of(helpers), f"{self.name}._ops.{function}.{FOLDER}"
         files |= {name: relocated(content, names, home) for name, content in files.items() if name.endswith(".py")}
+        returned = {at: self.by_name(op)[name] for at, name in selection.behaviour.returned_inputs.items()}
         files["__init__.py"] = self._render(
             "op.py",
             op=op,
             spec=spec,
             selection=selection,
             parameters=parameters,
-            schema=schema_of(parameters, selection.returns),
+            schema=schema_of(parameters, selection.returns, returned),
+            result=result_of(selection.returns, returned) if returned else None,
             rules=[_rule(spec, name, selection.behaviour) for name in spec.inputs],
             axes={axis: _sizes(spec, axis) for axis in spec.limits},
             dotted_reference=f"{home}.{spec.reference}"
@@ -142,17 +144,23 @@ class Package:
 
 def _rule(spec: Spec, name: str, behaviour: Behaviour) -> str:
     given = spec.inputs[name]
+    if isinstance(given, FloatRange):
+        return f"_limits.ScalarRule({name!r}, _limits.Interval{given.bounds!r})"
     if not isinstance(given, TensorInput):
         allowed = range(given.bounds[0], given.bounds[1] + 1) if isinstance(given, IntRange) else given.levels
         return f"_limits.ScalarRule({name!r}, {allowed!r})"
-    traits = {
+    traits: dict[str, Any] = {
         "dtype": given.fixed_dtype,
-        "dense": given.layout != "any",
+        "dense": given.layout not in ("any", "rows"),
+        "rows": given.layout == "rows",
         "order": given.layout.order if isinstance(given.layout, Order) else None,
         "mutated": name in spec.mutates,
-        "bound": given.values.index if name in behaviour.indices and isinstance(given.values, Index) else None,
         "markers": behaviour.indices.get(name),
     }
+    if name in behaviour.indices and isinstance(given.values, Index):
+        traits["bound"] = given.values.index
+    elif name in behaviour.indices and isinstance(given.values, Range):
+        traits |= {"least": given.values.range[0], "bound": f"({given.values.range[1]}) + 1"}
     unusual = "".join(f", {trait}={value!r}" for trait, value in traits.items() if value)
     return f"_limits.TensorRule({name!r}, {given.shape!r}{unusual})"
 

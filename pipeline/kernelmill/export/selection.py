@@ -14,6 +14,7 @@ from kernelmill.records.version import ValidateRecord, WriteRecord
 from kernelmill.report.gather import OpResults, VersionResults
 from kernelmill.report.summarise import summarise
 from kernelmill.spec.binding import BATCH
+from kernelmill.spec.inputs import FloatRange
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ def select_from(results: OpResults, study: Callable[[SpecRecord], Behaviour]) ->
     eager = results.baselines.timings.get("eager", {}) if results.baselines else {}
     routes: list[dict[str, Any]] = []
     modules: dict[str, str] = {}
+    floats = [name for name, given in spec.scalars.items() if isinstance(given, FloatRange)]  # they choose no route
     for index, case in enumerate(spec.workload_cases):
         if not (costs := {name: version.costs[index] for name, version in field.items() if index in version.costs}):
             continue
@@ -58,7 +60,7 @@ def select_from(results: OpResults, study: Callable[[SpecRecord], Behaviour]) ->
             {
                 "sizes": case.axes | ({BATCH: math.prod(case.batch)} if spec.batched else {}),
                 "dtype": case.dtype,
-                "scalars": case.scalars,
+                "scalars": {name: value for name, value in case.scalars.items() if name not in floats},
                 "version": best,
                 "module": modules.setdefault(best, identifier(best, ["reference", *modules.values()])),
                 "config": benchmark.configs.get(index),

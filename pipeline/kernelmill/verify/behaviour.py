@@ -2,16 +2,17 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from kernelmill.errors import SpecError
 from kernelmill.execution.devices.storage import same_bits
 from kernelmill.records.op import Behaviour, Randomness
 from kernelmill.spec.case import Case
-from kernelmill.spec.expression import evaluate
 from kernelmill.spec.inputs import Index
 from kernelmill.verify.cases.schedule import schedule
 from kernelmill.verify.cases.sizes import cost
@@ -33,15 +34,16 @@ def behaviour_of(harness: Harness) -> Behaviour:
     with harness.device.lock.shared():
         calls = list(_calls(reference, cases))
         largest = [call.inputs for call in calls[-_RANDOM_CASES:]]
-        random = _randomness(reference, largest)
+        random, returned = _randomness(reference, largest), _returned_inputs(reference, calls)
+        kinds = {(call.case.dtype, *(value is None for value in call.inputs.values())): call for call in calls}
+        new = [replace(c, outputs=[each for at, each in enumerate(c.outputs) if at not in returned]) for c in calls]
         return Behaviour(
             random=random,
             has_many_answers=reference.has_check,
             is_mask=reference.has_check and random != "unseeded" and all(_is_mask(reference, each) for each in largest),
-            is_traceable=all(
-                _runs_without_values(reference, call) for call in {c.case.dtype: c for c in calls}.values()
-            ),
-            results=rules_for(spec, calls),
+            is_traceable=all(_runs_without_values(reference, call) for call in kinds.values()),
+            results=rules_for(spec, new),
+            returned_inputs=returned,
             indices=dict(_indices(reference, calls)),
         )
 
@@ -56,10 +58,22 @@ def _calls(reference: Reference, cases: Sequence[Case]) -> Iterator[Call]:
 def _runs_without_values(reference: Reference, call: Call) -> bool:
     """As it has to when torch.compile traces it."""
     try:
-        reference.returned(call.inputs | {name: call.inputs[name].to("meta") for name in reference.spec.tensors})
+        reference.returned(tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), call.inputs))
     except SpecError:
         return False
     return True
+
+
+def _returned_inputs(reference: Reference, calls: Sequence[Call]) -> dict[int, str]:
+    """By their place, the results that are a changed input itself in every call."""
+    names, found = reference.spec.mutates, []
+    for call in calls if names else ():
+        tensors = reference.returned(call.inputs)
+        outputs, changed = tensors[: -len(names)], dict(zip(names, tensors[-len(names) :], strict=True))
+        found.append({(at, name) for at, output in enumerate(outputs) for name in names if output is changed[name]})
+        if not found[-1]:
+            break
+    return dict(sorted(set.intersection(*found))) if found else {}
 
 
 class Draws(TorchDispatchMode):
@@ -100,15 +114,21 @@ def _is_mask(reference: Reference, inputs: Inputs) -> bool:
 
 
 def _indices(reference: Reference, calls: Sequence[Call]) -> Iterator[tuple[str, list[str | int]]]:
-    """`make_inputs` may put markers among indices, such as an `ignore_index`. A kernel is judged on no other value."""
+    """The inputs of indices or lengths, each with the values beyond its range that a kernel is judged on.
+
+    Those are the spec's `also`, and markers that `make_inputs` puts there, such as an `ignore_index`.
+    """
     spec = reference.spec
     for name, tensor in spec.tensors.items():
-        if not isinstance(tensor.values, Index):
+        if isinstance(tensor.values, str) or tensor.fixed_dtype not in ("int32", "int64"):
             continue
+        also = tensor.values.also if isinstance(tensor.values, Index) else []
         strays: list[tuple[Call, int]] = []
         for call in calls:
-            indices, bound = call.inputs[name], max(int(evaluate(tensor.values.index, spec.bindings(call.case))), 1)
-            strays += [(call, value) for value in indices[(indices < 0) | (indices >= bound)].unique().tolist()]
+            indices, bounds = call.inputs[name], tensor.bounds_at(spec.bindings(call.case), call.case.dtype)
+            if indices is not None and bounds:
+                outside = indices[(indices < bounds[0]) | (indices > max(bounds))].unique().tolist()
+                strays += [(call, value) for value in outside if value not in also]
         markers: list[str | int] = [
             scalar
             for scalar in spec.scalars
@@ -116,4 +136,4 @@ def _indices(reference: Reference, calls: Sequence[Call]) -> Iterator[tuple[str,
         ]
         markers += sorted({value for call, value in strays if all(call.inputs[str(each)] != value for each in markers)})
         if len(markers) <= _MOST_MARKERS:  # else the spec's own inputs do not keep to the range
-            yield name, markers
+            yield name, [*markers, *also]

@@ -2,7 +2,8 @@
 
 The public one hands a call that needs gradients or autocast to the reference, whose steps autograd and torch.compile
 then see. All other calls go to the private one, which they do not look into, and which picks by the actual sizes.
-A seeded op takes other ways, on all of which a seed gives the same result.
+A seeded op takes other ways, on all of which a seed gives the same result. A custom operator cannot return an input,
+so both return only the new tensors, and the op's Python function puts the changed inputs among them.
 """
 
 import contextlib
@@ -16,8 +17,10 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
-from kernelmill.export.runtime.limits import Limits, Outside, ScalarRule, TensorRule, check_size
+from kernelmill.export.runtime.floats import Boxed
+from kernelmill.export.runtime.limits import IndexRange, Interval, Limits, Outside, ScalarRule, TensorRule, check_size
 from kernelmill.export.runtime.opaque import Opaque
+from kernelmill.export.runtime.overlap import may_overlap, share_storage
 from kernelmill.export.runtime.routes import Route, is_as_wide, nearest
 from kernelmill.export.runtime.seeds import differentiate_mask, keeping_generators
 from kernelmill.export.runtime.streams import in_turn, obstacle
@@ -45,7 +48,7 @@ class _Choice:
     words: str
     kernel: Callable[..., Any] | None = None  # None: torch
     scalars: dict[str, Any] | None = None
-    index_ranges: Sequence[tuple[int, int, list[int]]] = ()
+    index_ranges: Sequence[IndexRange] = ()
     keeps_scratch: bool = False
 
 
@@ -63,11 +66,13 @@ class Operator:
     is_mask: bool = False  # it is seeded, and only scales the elements of its one tensor, as dropout does
     needs_torchs_numbers: bool = False  # it is random in another way, so a kernel's draws would have no gradient
     is_traceable: bool = True
+    returned_inputs: Sequence[int] = ()  # the places among the reference's results of the inputs that it changes
     results: Callable[[Sequence[Any]], list[tuple[list[int], torch.dtype]] | None] = lambda _: None
 
     def __post_init__(self) -> None:
         package, _, name = self.module.split(".")
         self._choices: dict[Any, _Choice] = {}
+        self._floats, self._unrelated_floats = self.limits.floats(), self.limits.unrelated_floats()
         self._library = torch.library.Library(package, "FRAGMENT")
         for each in name, f"_{name}":
             self._library.define(each + self.schema)
@@ -75,31 +80,44 @@ class Operator:
         self._library.impl(f"_{name}", self._inner, "CompositeExplicitAutograd")
         torch.library.register_fake(f"{package}::_{name}", self._outline, lib=self._library)
         self._private = getattr(getattr(torch.ops, package), f"_{name}").default
+        if self._floats:
+            self._boxed = Boxed(self._library, name, self.schema, self._floats, self._inner, self._outline)
         if self.is_mask:
             self._masked = next(at for at, rule in enumerate(self.limits.inputs) if isinstance(rule, TensorRule))
-            differentiate_mask(self._private, self._masked, self._library)
+            for operator in self._private, *([self._boxed.operator] if self._floats else []):
+                differentiate_mask(operator, self._masked, self._library)
         elif self.seeds_torch or not self.is_traceable:
             self._opaque = Opaque(self._library, name, self.schema, self._on_copies, self._outline_on_copies)
 
     def explain(self, *values: Any) -> str:
+        values = self._with_floats(values)
         why = None if self.is_mask else _needs_torch(values)
         return f"torch: {why}" if why else self._choose(self._in_one_layout(values)).words
 
     def by_torch(self, *values: Any) -> Any:
-        with keeping_generators() if self.seeds_torch else contextlib.nullcontext():
-            return self._apply(self.reference, values)
+        return self._new_among(self._by_reference(values))
 
     def with_other_types(self, *values: Any) -> Any:
         """For arguments that the operator's schema would refuse or convert."""
         self._allow_torch(OTHER_TYPES)
-        return self.by_torch(*values)
+        return self._by_reference(values)
+
+    def _by_reference(self, values: Sequence[Any]) -> Any:
+        with keeping_generators() if self.seeds_torch else contextlib.nullcontext():
+            return self._apply(self.reference, values)
+
+    def _new_among(self, result: Any) -> Any:
+        if not self.returned_inputs:
+            return result
+        return self._packed([each for at, each in enumerate(_listed(result)) if at not in self.returned_inputs])
 
     def _allow_torch(self, words: str) -> None:
         if _mode == "kernels" and self.routes:
             why = words.removeprefix("torch: ")
             raise ValueError(f"{self.module.rpartition('.')[2]} has no kernel for this call: {why}")
 
-    def _outer(self, *values: Any) -> Any:
+    def _outer(self, *given: Any) -> Any:
+        values = self._with_floats(given)
         if self.is_mask:
             return self._mask(values)
         why = _needs_torch(values)
@@ -108,18 +126,30 @@ class Operator:
         elif self.needs_torchs_numbers and not self.seeds_torch and _mode != "kernels":
             return self.by_torch(*values)  # torch.compile has to see that it draws
         if not why:
-            return self._private(*values)
+            return self._unseen(values)
         is_traced = any(map(is_fake, _tensors(values)))
         if is_traced and (self.seeds_torch or not self.is_traceable):
             return self._by_opaque_torch(values)
         return self.by_torch(*self._in_one_layout(values))
+
+    def _with_floats(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The schema lets an integer stand for a float that has a range."""
+        if not self._floats:
+            return values
+        return tuple(torch.sym_float(value) if at in self._floats else value for at, value in enumerate(values))
+
+    def _unseen(self, values: Sequence[Any]) -> Any:
+        """Where no rule gives the results' shapes, they may depend on a float, which then has to be a constant."""
+        if any(isinstance(values[at], torch.SymFloat) for at in self._floats) and self.results(values) is not None:
+            return self._boxed(*values)
+        return self._private(*values)
 
     def _mask(self, values: Sequence[Any]) -> Any:
         x = values[self._masked]
         if x.layout != torch.strided or x.is_nested:
             return self.by_torch(*values)
         if not (_has_tangent(x) or torch._C._are_functorch_transforms_active()):
-            return self._private(*values)
+            return self._unseen(values)
         with torch._C._DisableFuncTorch():  # neither can use the operator's own backward
             ones = torch.ones(x.shape, dtype=x.dtype, device=x.device)
             factors = self._private(*values[: self._masked], ones, *values[self._masked + 1 :])
@@ -150,16 +180,17 @@ class Operator:
         rules = self.limits.inputs
         exact = [(choice.scalars or {}).get(rule.name, value) for rule, value in zip(rules, values, strict=True)]
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            for at, bound, markers in choice.index_ranges:
+            for at, low, high, markers in choice.index_ranges:
                 from kernelmill.export.runtime.indices import check_indices  # it needs Triton, which a Mac lacks
 
-                check_indices(rules[at].name, values[at], bound, markers)
+                if values[at] is not None:
+                    check_indices(rules[at].name, values[at], low, high, markers)
             if choice.keeps_scratch:
                 with in_turn(device) as results:
                     results += _listed(result := self._apply(choice.kernel, exact))
             else:
                 result = self._apply(choice.kernel, exact)
-            result = _map(result, functools.partial(self._as_promised, given))
+            result = _map(self._new_among(result), functools.partial(self._as_promised, given))
         for tensor in self._changed(values):  # so that autograd refuses to use what it has saved of it
             if not tensor.is_inference():
                 torch.autograd.graph.increment_version(tensor)
@@ -180,8 +211,9 @@ class Operator:
 
     def _with_any_seed(self, values: Sequence[Any]) -> Sequence[Any]:
         """Or torch.compile would compile again for each seed. A small range may be a size, and stays."""
-        ranges = [rule.allowed if isinstance(rule, ScalarRule) else None for rule in self.limits.inputs]
-        is_seed = [self.seeds_torch and isinstance(each, range) and each[-1] >= _FEWEST_SEEDS for each in ranges]
+        allowed = [rule.allowed if isinstance(rule, ScalarRule) else None for rule in self.limits.inputs]
+        ranges = [each if isinstance(each, range) else None for each in allowed]
+        is_seed = [self.seeds_torch and each and each[-1] >= _FEWEST_SEEDS for each in ranges]
         return [each[0] if each and seed else value for each, seed, value in zip(ranges, is_seed, values, strict=True)]
 
     def _in_one_layout(self, values: Sequence[Any]) -> Sequence[Any]:
@@ -190,7 +222,7 @@ class Operator:
             return values
 
         def laid_out(rule: TensorRule | ScalarRule, value: Any) -> Any:
-            if not isinstance(rule, TensorRule) or rule.mutated or value.layout != torch.strided:
+            if not isinstance(rule, TensorRule) or rule.mutated or value is None or value.layout != torch.strided:
                 return value
             is_dense = value.permute(self._order_for(value.ndim)).is_contiguous() and not value.storage_offset()
             return value if is_dense else self._blank_like(value).copy_(value)
@@ -206,7 +238,10 @@ class Operator:
         return tuple(results) if results[1:] or self.schema.endswith("[]") else next(iter(results), None)
 
     def _choose(self, values: Sequence[Any]) -> _Choice:
-        key = (_mode, *map(_traits, values))
+        traits = list(map(_traits, values))
+        for at, allowed in self._unrelated_floats.items():
+            traits[at] = Interval if values[at] in allowed else values[at]
+        key = (_mode, *traits)
         if not (choice := self._choices.get(key)):
             if len(self._choices) >= _MOST_REMEMBERED:
                 self._choices = {}
@@ -245,7 +280,9 @@ class Operator:
         if route.config is not None and route.dtype == call.dtype:
             config = file.CONFIGS[route.config]
             words, kernel = f"{words} with {config}", functools.partial(kernel, config=config)
-        return _Choice(words, kernel, call.scalars, self.limits.index_ranges(call), route.keeps_scratch)
+        floats = [self.limits.inputs[at].name for at in self._floats]  # one choice serves all their values
+        scalars = {name: value for name, value in call.scalars.items() if name not in floats}
+        return _Choice(words, kernel, scalars, self.limits.index_ranges(call), route.keeps_scratch)
 
     def _check_device(self, device: torch.device) -> None:
         if device.type != "cuda" or torch.version.hip:
@@ -259,7 +296,7 @@ class Operator:
 
     def _overlaps(self, values: Sequence[Any]) -> bool:
         changed = self._changed(values)
-        return any(sum(_share_memory(tensor, other) for other in _tensors(values)) > 1 for tensor in changed)
+        return any(sum(may_overlap(tensor, other) for other in _tensors(values)) > 1 for tensor in changed)
 
     def _apply(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
         given = {rule.name: value for rule, value in zip(self.limits.inputs, values, strict=True)}
@@ -277,7 +314,7 @@ class Operator:
 
     def _as_promised(self, values: Sequence[Any], result: torch.Tensor) -> torch.Tensor:
         is_dense = not result.storage_offset() and result.permute(self._order_for(result.ndim)).is_contiguous()
-        if is_dense and not any(_share_memory(result, tensor) for tensor in _tensors(values)):
+        if is_dense and not any(share_storage(result, tensor) for tensor in _tensors(values)):
             return result
         return self._blank_like(result).copy_(result)
 
@@ -311,10 +348,6 @@ def _traits(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % 16
     return tuple(value) if isinstance(value, list) else value
-
-
-def _share_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return bool(one.numel()) and one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
 
 
 def _map(result: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,14 +25,25 @@ class TensorRule:
     dense: bool = False
     order: Sequence[int] | None = None  # of a dense tensor's dimensions, outermost first; None: as they are numbered
     mutated: bool = False
-    bound: str | None = None  # its values are indices below this
+    bound: str | None = None  # its values are integers below this
+    least: str = "0"  # and no smaller than this
     markers: Sequence[str | int] = ()  # or one of these: a number, or the scalar of that name
+    rows: bool = False  # its last stride is 1
+
+
+@dataclass(frozen=True)
+class Interval:
+    low: float
+    high: float
+
+    def __contains__(self, value: float) -> bool:
+        return self.low <= value <= self.high
 
 
 @dataclass(frozen=True)
 class ScalarRule:
     name: str
-    allowed: Sequence[Any]
+    allowed: Sequence[Any] | Interval
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,13 @@ class Call:
     sizes: dict[str, int]  # by axis, and under "..." the product of the batch dimensions
     dtype: str
     scalars: dict[str, Any]  # each as the spec writes it, so 1.0 may have become 1
+
+
+class IndexRange(NamedTuple):
+    place: int  # of the input
+    low: int
+    high: int
+    markers: list[int]  # the other values that it may hold
 
 
 @dataclass(frozen=True)
@@ -52,7 +70,7 @@ class Limits:
     def place(self, values: Sequence[Any]) -> Call:
         """Raises Outside."""
         given = list(zip(self.inputs, values, strict=True))
-        tensors = [(rule, value) for rule, value in given if isinstance(rule, TensorRule)]
+        tensors = [(rule, value) for rule, value in given if isinstance(rule, TensorRule) and value is not None]
         scalars = {rule.name: _allowed(rule, value) for rule, value in given if isinstance(rule, ScalarRule)}
         if len({tensor.device for _, tensor in tensors}) > 1:
             raise Outside("its inputs are on several devices")
@@ -70,18 +88,31 @@ class Limits:
             raise Outside(str(error)) from None
         return Call(sizes, dtype, scalars)
 
-    def index_ranges(self, call: Call) -> list[tuple[int, int, list[int]]]:
-        """For each input of indices: its place, its bound, and the other values that it may hold."""
-        known = {axis: sizes[-1] for axis, sizes in self.axes.items()} | call.sizes | call.scalars
+    def index_ranges(self, call: Call) -> list[IndexRange]:
+        """An axis that no shape of the call tells may have any of its sizes."""
+        ends = [{axis: sizes[at] for axis, sizes in self.axes.items()} | call.sizes | call.scalars for at in (0, -1)]
         return [
-            (
+            IndexRange(
                 at,
-                int(evaluate(rule.bound, known)),
-                [m for each in rule.markers if (m := known.get(str(each), each)) is not None],
+                min(math.ceil(evaluate(rule.least, known)) for known in ends),
+                max(math.floor(evaluate(rule.bound, known)) for known in ends) - 1,
+                [m for each in rule.markers if (m := call.scalars.get(str(each), each)) is not None],
             )
             for at, rule in enumerate(self.inputs)
             if isinstance(rule, TensorRule) and rule.bound
         ]
+
+    def floats(self) -> dict[int, Interval]:
+        """The ranges of the floats that have one, by their place."""
+        scalars = [(at, rule) for at, rule in enumerate(self.inputs) if isinstance(rule, ScalarRule)]
+        return {at: rule.allowed for at, rule in scalars if isinstance(rule.allowed, Interval)}
+
+    def unrelated_floats(self) -> dict[int, Interval]:
+        """Those of them that no formula uses."""
+        tensors = [rule for rule in self.inputs if isinstance(rule, TensorRule)]
+        formulas = [*self.where, *(text for rule in tensors for text in (*rule.shape, rule.least, rule.bound or "0"))]
+        used = {name for formula in formulas if formula != BATCH for name in names_in(formula)}
+        return {at: allowed for at, allowed in self.floats().items() if self.inputs[at].name not in used}
 
     def _dtype(self, tensors: Sequence[tuple[TensorRule, torch.Tensor]]) -> str:
         names = [(rule, str(tensor.dtype).removeprefix("torch.")) for rule, tensor in tensors]
@@ -105,12 +136,14 @@ def check_size(tensors: Sequence[torch.Tensor], most_elements: int) -> None:
 def _allowed(rule: ScalarRule, value: Any) -> Any:
     if value not in rule.allowed:
         raise Outside(f"{rule.name} = {value!r} is not a value of the spec's")
-    return rule.allowed[rule.allowed.index(value)]
+    return value if isinstance(rule.allowed, Interval) else rule.allowed[rule.allowed.index(value)]
 
 
 def _check_layout(rule: TensorRule, tensor: torch.Tensor) -> None:
     if rule.mutated and any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)):
         raise Outside(f"{rule.name} is changed in place, and is a broadcast view")
+    if rule.rows and tensor.ndim and tensor.numel() and tensor.stride(-1) != 1:
+        raise Outside(f"the last stride of {rule.name} is not 1")
     if rule.dense:
         fits = rule.order is None or len(rule.order) == tensor.ndim
         if not (fits and tensor.permute(list(rule.order or range(tensor.ndim))).is_contiguous()):

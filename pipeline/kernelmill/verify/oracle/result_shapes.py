@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -34,17 +34,30 @@ class Call:
 
 def rules_for(spec: Spec, calls: Sequence[Call]) -> dict[str, str]:
     """By the condition under which each holds. There is none for results whose shapes depend on values."""
-    if rule := _rule(spec, calls):
-        return {"True": rule}
-    choices = [(at, name) for at, name in enumerate(spec.inputs) if isinstance(spec.inputs[name], Choice)]
-    for chosen in [*([choice] for choice in choices), choices]:  # such as a `dim`, or a `reduction`
+    optional = [name for name, tensor in spec.tensors.items() if tensor.optional]
+    choices = [name for name, given in spec.inputs.items() if isinstance(given, Choice) or name in optional]
+    for chosen in [[], *([choice] for choice in choices), choices]:  # such as a `dim`, a `reduction` or a bias
         groups: dict[str, list[Call]] = {}
         for call in calls:
-            groups.setdefault(" and ".join(f"v[{at}] == {call.inputs[name]!r}" for at, name in chosen), []).append(call)
+            unsure = dict.fromkeys(name for name in optional if name not in chosen)  # a rule must not look at them
+            groups.setdefault(_condition(spec, call, chosen), []).append(replace(call, inputs=call.inputs | unsure))
         rules = {condition: rule for condition, group in groups.items() if (rule := _rule(spec, group))}
         if len(rules) == len(groups):
             return rules
     return {}
+
+
+def _condition(spec: Spec, call: Call, chosen: Sequence[str]) -> str:
+    def test(name: str) -> str:
+        value = call.inputs[name]
+        return f"== {value!r}" if name in spec.scalars else "is None" if value is None else "is not None"
+
+    return " and ".join(f"v[{at}] {test(name)}" for at, name in enumerate(spec.inputs) if name in chosen) or "True"
+
+
+def _tensors(spec: Spec, calls: Sequence[Call]) -> dict[str, int]:
+    """The places of those that the calls have."""
+    return {n: at for at, n in enumerate(spec.inputs) if n in spec.tensors and calls[0].inputs[n] is not None}
 
 
 def _rule(spec: Spec, calls: Sequence[Call]) -> str | None:
@@ -61,18 +74,17 @@ def _rule(spec: Spec, calls: Sequence[Call]) -> str | None:
 
 def _dtype(spec: Spec, calls: Sequence[Call], outputs: Sequence[torch.Tensor]) -> str | None:
     dtypes = [output.dtype for output in outputs]
-    for at, name in enumerate(spec.inputs):
-        if name in spec.tensors and [call.inputs[name].dtype for call in calls] == dtypes:
+    for name, at in _tensors(spec, calls).items():
+        if [call.inputs[name].dtype for call in calls] == dtypes:
             return f"v[{at}].dtype"
     return f"_{dtypes[0]}" if len(set(dtypes)) == 1 else None
 
 
 def _shape(spec: Spec, calls: Sequence[Call], shapes: list[list[int]]) -> list[str] | None:
     found = []
-    if spec.batched and all(shape[: len(c.case.batch)] == c.case.batch for c, shape in zip(calls, shapes, strict=True)):
-        at, name = next(
-            (at, n) for at, n in enumerate(spec.inputs) if n in spec.tensors and BATCH in spec.tensors[n].shape
-        )
+    batched = [(name, at) for name, at in _tensors(spec, calls).items() if BATCH in spec.tensors[name].shape]
+    if batched and all(shape[: len(c.case.batch)] == c.case.batch for c, shape in zip(calls, shapes, strict=True)):
+        name, at = batched[0]
         found.append(f"*v[{at}].shape[: v[{at}].ndim - {len(spec.tensors[name].shape) - 1}]")
         shapes = [shape[len(call.case.batch) :] for call, shape in zip(calls, shapes, strict=True)]
     if len(set(map(len, shapes))) > 1:
@@ -86,16 +98,16 @@ def _shape(spec: Spec, calls: Sequence[Call], shapes: list[list[int]]) -> list[s
 
 
 def _given(spec: Spec, calls: Sequence[Call]) -> Iterator[Term]:
+    tensors = _tensors(spec, calls)
     for at, name in enumerate(spec.inputs):
         values = [call.inputs[name] for call in calls]
-        if name in spec.tensors:
+        if name in tensors:
             for dim in range(-min(value.ndim for value in values), 0):
                 yield f"v[{at}].shape[{dim}]", [value.shape[dim] for value in values]
         elif all(type(value) is int for value in values):
             yield f"v[{at}]", values
-    for at, name in enumerate(spec.inputs):
-        if name in spec.tensors:
-            yield f"v[{at}].numel()", [call.inputs[name].numel() for call in calls]
+    for name, at in tensors.items():
+        yield f"v[{at}].numel()", [call.inputs[name].numel() for call in calls]
 
 
 def _workers(given: list[Term], sizes: list[int]) -> Iterator[Term]:
