@@ -22,6 +22,10 @@ class ReferenceTimeout(SpecError):
     """The spec's own code did not return in time."""
 
 
+class RefusedCase(SpecError):
+    """The reference does not take a case's inputs. Unless that is a workload, the case is only left out."""
+
+
 class MachineFault(KernelmillError):
     """The machine is at fault. The job fails and is tried again; this never becomes a verdict."""
 

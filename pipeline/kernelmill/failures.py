@@ -55,6 +55,12 @@ KINDS = {
         "row {row} is off throughout, by {excess:.2g} times the allowed mean error; " + _WORST,
         "values",
     ),
+    "nan-lost": Kind(
+        "wrong",
+        "nan",
+        "loses a NaN: the reference gives {count} of them, and it gives none there; first at {place}: {apart}",
+        "values",
+    ),
     "check-failed": Kind("wrong", "wrong-values", symptom="values"),
     "wrong-shape": Kind("wrong", "shape-and-dtype", "returns {got}, but the reference returns {expected}"),
     "out-of-bounds": Kind("wrong", "out-of-bounds", symptom="memory"),
@@ -187,6 +193,6 @@ def printable(text: str) -> str:
 def _apart(got: Any, expected: Any) -> str:
     """Both numbers, with enough digits to differ."""
     if not (isinstance(got, float) and isinstance(expected, float)):
-        return f"{got} for {expected}"
+        return f"got {got}, expected {expected}"
     digits = next((digits for digits in range(2, 17) if f"{got:.{digits}g}" != f"{expected:.{digits}g}"), 16) + 1
-    return f"{got:.{digits}g} for {expected:.{digits}g}"
+    return f"got {got:.{digits}g}, expected {expected:.{digits}g}"

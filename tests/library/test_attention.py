@@ -10,7 +10,8 @@ import torch
 from kernelmill.errors import KernelFault
 from kernelmill.spec.case import Case
 from kernelmill.spec.kernel import Kernel
-from kernelmill.verify.validator import DrawnCase, Validator
+from kernelmill.verify.drawn import DrawnCase
+from kernelmill.verify.validator import Validator
 from library.harnesses import SPECS, harness_of
 from support import edited
 

@@ -14,7 +14,8 @@ from kernelmill.spec.case import Case
 from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.cases.schedule import schedule
 from kernelmill.verify.cases.sizes import cost, pixel_axes, resized
-from kernelmill.verify.validator import DrawnCase, Validator
+from kernelmill.verify.drawn import DrawnCase
+from kernelmill.verify.validator import Validator
 from library.harnesses import SPECS, harness_of
 
 GPU = Budget(elements=2**29, volume=math.inf, rows=math.inf)

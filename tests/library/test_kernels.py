@@ -5,7 +5,8 @@ import pytest
 from kernelmill.execution.devices.base import Budget
 from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.cases.schedule import schedule
-from kernelmill.verify.validator import DrawnCase, Validator
+from kernelmill.verify.drawn import DrawnCase
+from kernelmill.verify.validator import Validator
 from kernelmill.workspace.plan import version_files
 from library.harnesses import SPECS, harness_of
 

@@ -10,8 +10,9 @@ import torch
 from kernelmill.errors import KernelFault
 from kernelmill.execution.devices.interpreter.numerics import fp8_dot
 from kernelmill.spec.kernel import Kernel
+from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.harness import Harness
-from kernelmill.verify.validator import DrawnCase, Validator
+from kernelmill.verify.validator import Validator
 from library.harnesses import SPECS, harness_of
 
 FP8 = "fp8_rowwise_matmul"

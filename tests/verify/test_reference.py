@@ -8,9 +8,9 @@ from kernelmill.execution.devices.interpreter import InterpreterDevice
 from kernelmill.records.environment import EnvironmentRecord
 from kernelmill.records.op import SpecRecord
 from kernelmill.spec.model import Spec
+from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.harness import Harness
 from kernelmill.verify.oracle.reference import Reference
-from kernelmill.verify.validator import DrawnCase
 
 SPEC = Spec.model_validate(
     {"op": "op", "inputs": {"x": {"shape": ["N"]}, "dims": [0]}, "dtypes": ["float32"], "workloads": [{"N": 8}]}

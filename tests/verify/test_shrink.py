@@ -8,9 +8,9 @@ import pytest
 from kernelmill.errors import KernelFault
 from kernelmill.spec.case import Case
 from kernelmill.spec.kernel import Kernel
+from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.hints import hints_for
 from kernelmill.verify.shrink import Finding, shrink
-from kernelmill.verify.validator import DrawnCase
 from library.harnesses import harness_of
 from verify.kernels import KERNELS, add
 

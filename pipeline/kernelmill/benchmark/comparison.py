@@ -19,9 +19,10 @@ from kernelmill.records.measurement import Doubt, Precision, Sensors, Timing, Wo
 from kernelmill.spec.case import Case
 from kernelmill.spec.model import Spec
 from kernelmill.verify.cases.sizes import cost
+from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.harness import Harness
 from kernelmill.verify.oracle.traffic import least_bytes
-from kernelmill.verify.validator import DrawnCase, Validator
+from kernelmill.verify.validator import Validator
 
 _FIRST_ROUND, _LARGEST_ROUND, _ROUND_S = 10, 40, 0.25
 _TRIES_WHEN_BUSY = 3

@@ -8,8 +8,9 @@ from kernelmill.errors import KernelFault
 from kernelmill.execution.worker.handle import Worker
 from kernelmill.spec.case import Case
 from kernelmill.spec.kernel import Kernel
+from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.harness import Harness
-from kernelmill.verify.validator import DrawnCase, Validator
+from kernelmill.verify.validator import Validator
 
 _CALLS = 4  # the first only warms the GPU up
 

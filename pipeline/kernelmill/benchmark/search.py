@@ -17,10 +17,11 @@ from kernelmill.spec.inputs import DType
 from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.cases.sizes import scaled_down
 from kernelmill.verify.compile_ahead import compiling_configs, spare_cores
+from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.harness import Harness
 from kernelmill.verify.retry import retrying_alone
 from kernelmill.verify.validation import Validation
-from kernelmill.verify.validator import DrawnCase, Validator
+from kernelmill.verify.validator import Validator
 
 _FINALISTS = 3
 _WITHIN = 1.1  # of the fastest in the screening, the default included

@@ -18,7 +18,7 @@ from kernelmill.execution.worker.messages import Load, Mode
 from kernelmill.records.environment import DeviceKind, EnvironmentRecord
 from kernelmill.records.measurement import Chip, CompiledKernel, Timing
 from kernelmill.records.op import SpecRecord
-from kernelmill.spec.case import Case
+from kernelmill.spec.case import ABSENT, Case
 from kernelmill.spec.example import Example
 from kernelmill.spec.inputs import DType
 from kernelmill.spec.kernel import Kernel
@@ -26,7 +26,7 @@ from kernelmill.spec.model import REFERENCE_FILE, Spec
 from kernelmill.verify.cases.layouts import DENSE
 from kernelmill.verify.cases.schedule import small_case
 from kernelmill.verify.cases.sizes import cost
-from kernelmill.verify.cases.values import UNIT
+from kernelmill.verify.cases.values import NAN, UNIT, UNUSED_NAN
 from kernelmill.verify.memory import Exchange, Staging, lay_out
 from kernelmill.verify.oracle.chunks import separable_axes
 from kernelmill.verify.oracle.reference import Reference
@@ -34,6 +34,17 @@ from kernelmill.verify.oracle.reference import Reference
 _LARGE_ELEMENTS = 2**22
 _PATIENCE = 10  # how many times the time limit a call may take under torch.compile or compute-sanitizer
 _ROOM = 4  # likewise for memory, and where a launcher that is only compiled makes full-size tensors on the host
+_RANGE_WORDS = {
+    NAN: "with one NaN",
+    UNUSED_NAN: "with NaN where the reference ignores it",
+    "zeros": "with zeros and rows of zeros",
+    "all-zero": "all zeros",
+    "peaks": "with tied maxima and minima",
+    "tails": "every order of magnitude",
+    "full": "its dtype's whole range",
+    "marked": "some values from `also`",
+    "all-marked": "only values from `also`",
+}
 
 
 class Harness:
@@ -144,10 +155,11 @@ class Harness:
 
     def blank_staging(self, case: Case) -> Staging:
         """Where the case's arguments would lie, with no memory behind them."""
-        blanks = {
+        blanks: dict[str, torch.Tensor | None] = {
             name: torch.empty(shape, dtype=self.dtype_of(name, case), device="meta")
             for name, shape in self.spec.shapes(case).items()
         }
+        blanks |= {name: None for name, within in case.ranges.items() if within == ABSENT}
         inputs = {name: (self.spec.bindings(case) | blanks)[name] for name in self.spec.inputs}
         return lay_out(self.spec, inputs, case.layouts, [])
 
@@ -159,11 +171,10 @@ class Harness:
         """The arguments in words: `x = float32[3, 17] (transposed), eps = 0.01`."""
         parts = []
         for name, shape in self.spec.shapes(case).items():
-            traits = [case.layouts.get(name, DENSE), f"{case.ranges.get(name, UNIT)} values"]
-            unusual = ", ".join(trait for trait in traits if trait not in (DENSE, f"{UNIT} values"))
-            parts.append(
-                f"{name} = {self.spec.tensors[name].dtype_in(case.dtype)}{shape}" + (unusual and f" ({unusual})")
-            )
+            layout, within = case.layouts.get(name, DENSE), case.ranges.get(name, UNIT)
+            traits = [layout] * (layout != DENSE) + [_RANGE_WORDS.get(within, f"{within} values")] * (within != UNIT)
+            tensor = f"{self.spec.tensors[name].dtype_in(case.dtype)}{shape}" + f" ({', '.join(traits)})" * bool(traits)
+            parts.append(f"{name} = {None if within == ABSENT else tensor}")
         return ", ".join(parts + [f"{name} = {value!r}" for name, value in case.scalars.items()])
 
     @contextlib.contextmanager

@@ -26,12 +26,12 @@ class Staging:
     arguments: dict[str, Argument]
     results: list[Slot]
     size: int
+    writes_may_collide: bool = True  # unless the reference is known to have no such writes
 
     def request(self, do: Action, condition: Condition = "plain", number: int | None = None) -> Invoke:
         arguments, results = list(self.arguments.values()), self.results
-        return Invoke(
-            do=do, memory=self.shared, arguments=arguments, results=results, condition=condition, number=number
-        )
+        invoke = Invoke(do=do, memory=self.shared, arguments=arguments, results=results, condition=condition)
+        return invoke.model_copy(update={"number": number, "writes_may_collide": self.writes_may_collide})
 
 
 def lay_out(spec: Spec, inputs: Inputs, layouts: dict[str, str], outputs: list[torch.Tensor]) -> Staging:
@@ -50,7 +50,7 @@ def lay_out(spec: Spec, inputs: Inputs, layouts: dict[str, str], outputs: list[t
     arguments = {}
     for name, value in inputs.items():
         keyword = spec.inputs[name].keyword
-        if name in spec.tensors:
+        if isinstance(value, torch.Tensor):
             layout = layouts.get(name, DENSE)
             if (
                 layout == "broadcast"

@@ -16,10 +16,10 @@ from kernelmill.execution.process.imports import FOLDERS
 from kernelmill.records.version import SNAPSHOT
 from kernelmill.spec.model import REFERENCE_FILE
 from kernelmill.verify.cases.sizes import cost
+from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.harness import Harness
 from kernelmill.verify.memory import lay_out
 from kernelmill.verify.shrink import Finding
-from kernelmill.verify.validator import DrawnCase
 
 SCRIPT = "repro.py"
 
@@ -83,8 +83,8 @@ def repro_files(harness: Harness, finding: Finding, *, interpret: bool) -> dict[
 
 
 def _stored(harness: Harness, drawn: DrawnCase) -> dict[str, Any]:
-    inputs = {name: value.cpu() if name in harness.spec.tensors else value for name, value in drawn.inputs.items()}
+    inputs = {name: value.cpu() if torch.is_tensor(value) else value for name, value in drawn.inputs.items()}
     forms = [(dtype_name(tensor.dtype), list(tensor.shape)) for tensor in drawn.outline.outputs]
-    parts = [] if harness.reference.has_check else list(drawn.expectations())
-    expectations = parts[0][1] if len(parts) == 1 else []
+    parts = [] if harness.reference.has_check else list(drawn.expectations(harness.reference.returned(drawn.inputs)))
+    expectations = parts[0][2] if len(parts) == 1 else []
     return {"inputs": inputs, "forms": forms, "expected": [vars(part) for part in expectations]}

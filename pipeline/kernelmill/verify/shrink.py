@@ -12,9 +12,10 @@ from kernelmill.verify.cases.layouts import DENSE
 from kernelmill.verify.cases.schedule import SMALL
 from kernelmill.verify.cases.sizes import cost, fits, ladder, resized, scaled_down
 from kernelmill.verify.cases.values import UNIT
+from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.harness import Harness
 from kernelmill.verify.tolerance.allowance import CLEAR_PASS
-from kernelmill.verify.validator import DrawnCase, Validator
+from kernelmill.verify.validator import Validator
 
 _SECONDS = 15  # without the waits for a busy device
 _LARGEST_RETRIED = 2**27

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from kernelmill.errors import KernelFault, OutOfTime, SpecError
+from kernelmill.errors import KernelFault, OutOfTime, RefusedCase, SpecError
 from kernelmill.execution.worker.handle import Worker
 from kernelmill.records.version import Coverage
 from kernelmill.spec.case import Case
@@ -16,11 +16,13 @@ from kernelmill.spec.kernel import Kernel
 from kernelmill.spec.loader import spec_path
 from kernelmill.verify.cases.schedule import INT32_ELEMENTS, SMALL, other_paths, schedule, small_case, still_allowed
 from kernelmill.verify.cases.sizes import cost, fits, resized, scaled_down
+from kernelmill.verify.cases.values import NAN, UNUSED_NAN
 from kernelmill.verify.compile_ahead import compiling_ahead, spare_cores
+from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.harness import Harness
 from kernelmill.verify.leniency import excuses, narrower_spec, plainer
 from kernelmill.verify.oracle.chunks import usable_batch_axes
-from kernelmill.verify.validator import DrawnCase, PassedCall, Validator
+from kernelmill.verify.validator import PassedCall, Validator
 
 Refusals = list[tuple[Case, KernelFault | SpecError]]
 
@@ -40,13 +42,16 @@ class Validation:
         self._checks: list[str] = []
         self._not_covered = [*self._plan.not_covered, *harness.device.blind_spots]
         self._too_slow: list[str] = []
+        self._unsuitable: list[str] = []  # the cases that the reference does not take
         self._refused: Refusals = []
         self.failing_case: Case | None = None  # None also if it failed in a way that judging a case would not show
 
     def run(self) -> Coverage:
         """Raises KernelFault unless the kernel is right on everything that could be tried."""
         harness, plan = self._harness, self._plan
-        cases = self._compilable([*plan.generated, *plan.workloads.values(), *plan.extremes])
+        cases = self._compilable(
+            [*plan.steps, *plan.generated, *plan.special, *plan.workloads.values(), *plan.extremes]
+        )
         helpers = spare_cores() if harness.device.compiles else 0
         with compiling_ahead(harness, self._kernel, cases, helpers), contextlib.ExitStack() as stack:
             sanitized = None
@@ -75,7 +80,8 @@ class Validation:
         spec = self._harness.spec
         with self._harness.kernel(self._kernel) as worker:
             validator = Validator(self._harness, worker)
-            for case in *self._kept, self._small, *(case for case in self._plan.generated if fits(spec, case, SMALL)):
+            small = [case for case in (*self._plan.generated, *self._plan.special) if fits(spec, case, SMALL)]
+            for case in *self._kept, self._small, *small:
                 self._put(validator, case)
         return self._coverage({})
 
@@ -87,10 +93,14 @@ class Validation:
             validator = Validator(harness, worker)
             if harness.example:
                 self._judge_example(validator, harness.example.case)
+            for case in plan.steps:
+                self._judge(validator, case, repeated=False)
             for case in *self._kept, self._small:
                 self._judge(validator, case, stressed=True)
             for at, case in enumerate(plan.generated, 1 - len(plan.generated)):
                 self._judge(validator, case, stressed=at % _STRESS_EVERY == 0)
+            for case in plan.special:
+                self._judge(validator, case, repeated=False)
             workloads = {index: self._judge(validator, case, stressed=True) for index, case in plan.workloads.items()}
             if plan.extremes:
                 with harness.device.lock.roomy(), self._releasing(), worker_scope:
@@ -110,10 +120,12 @@ class Validation:
         if not (small and self._put(validator, small)) and small != whole:
             self._put(validator, whole)
 
-    def _judge(self, validator: Validator, case: Case, *, stressed: bool) -> PassedCall | None:
+    def _judge(
+        self, validator: Validator, case: Case, *, repeated: bool = True, stressed: bool = False
+    ) -> PassedCall | None:
         for each in case, *(other for other in plainer(case) if not self._harness.spec.objection(other)):
             refusals = len(self._refused)
-            passed = self._put(validator, each, repeated=True, stressed=stressed)
+            passed = self._put(validator, each, repeated=repeated, stressed=stressed)
             if len(self._refused) == refusals:
                 break
         return passed if each.axes == case.axes else None
@@ -122,7 +134,8 @@ class Validation:
         self, validator: Validator, case: Case, batch_axes: Sequence[str] | None = None, **depth: bool
     ) -> PassedCall | None:
         with self._excusing(case, self._refused):
-            drawn = DrawnCase(self._harness, case, batch_axes)
+            if not (drawn := self._drawn(case, batch_axes)):
+                return None
             self.failing_case = drawn.case
             try:
                 self._passed.append(validator.judge(drawn, **depth))
@@ -131,6 +144,20 @@ class Validation:
                 self._too_slow.append(f"{self._harness.describe(drawn.case)}: {error}")
                 validator.start_over()
         return None
+
+    def _drawn(self, case: Case, batch_axes: Sequence[str] | None = None) -> DrawnCase | None:
+        """None if it was there for a NaN that it cannot have, or if the reference does not take it."""
+        has_nan = not {NAN, UNUSED_NAN}.isdisjoint(case.ranges.values())
+        if has_nan and self._harness.reference.has_check:
+            return None
+        try:
+            drawn = DrawnCase(self._harness, case, batch_axes)
+        except RefusedCase as error:
+            if case in (self._small, *self._plan.workloads.values()):
+                raise
+            self._unsuitable.append(f"{self._harness.describe(case)}: {error}")
+            return None
+        return None if has_nan and {NAN, UNUSED_NAN}.isdisjoint(drawn.case.ranges.values()) else drawn
 
     @contextlib.contextmanager
     def _excusing(self, case: Case, refused: Refusals) -> Iterator[None]:
@@ -175,7 +202,8 @@ class Validation:
                 for case in variants:
                     self.failing_case = case
                     with self._excusing(case, self._refused):
-                        self._passed.append(Validator(harness, worker).judge(DrawnCase(harness, case)))
+                        if drawn := self._drawn(case):
+                            self._passed.append(Validator(harness, worker).judge(drawn))
         except (OutOfTime, KernelFault) as error:
             if isinstance(error, KernelFault) and error.verdict != "timeout":
                 raise
@@ -220,9 +248,8 @@ class Validation:
         if why := harness.environment.without_sanitizer:
             self._not_covered.append(f"a run under compute-sanitizer ({why})")
             return
-        tried = (
-            [call.case for call in self._passed] if self._refused else self._plan.generated
-        )  # a refusal ends the tool
+        is_picky = self._refused or self._unsuitable  # and a refusal ends the tool
+        tried = [call.case for call in self._passed] if is_picky else self._plan.generated
         small = [case for case in tried if cost(harness.spec, case).elements <= _SANITIZED_ELEMENTS]
         cases = small[:: max(len(small) // _SANITIZED_CASES, 1)]
         with started or harness.kernel(self._kernel, "sanitize") as worker:
@@ -274,6 +301,10 @@ class Validation:
             f"workload {at + 1}, which zeros would pass" for at, t in workloads.items() if t and t.zeros_would_pass
         ]
         slow = [f"{len(self._too_slow)} cases that are too slow here, such as {first}" for first in self._too_slow[:1]]
+        slow += [
+            f"{len(self._unsuitable)} cases that the reference refuses, such as {first}"
+            for first in self._unsuitable[:1]
+        ]
         arithmetic = sorted({name for call in self._passed for name in call.arithmetic})
         return Coverage(
             cases=len(cases),

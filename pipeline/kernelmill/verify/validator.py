@@ -1,7 +1,6 @@
 """Puts one case to a kernel: a first call, new values at the same addresses, and repeats in harder circumstances."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,13 +12,12 @@ from kernelmill.execution.devices.storage import dtype_name, same_bits
 from kernelmill.execution.worker.handle import Worker
 from kernelmill.execution.worker.messages import Reply
 from kernelmill.spec.case import Case
-from kernelmill.verify.cases.sizes import cost, fits
-from kernelmill.verify.cases.values import UNIT
+from kernelmill.verify.cases.sizes import fits
+from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.harness import Harness
-from kernelmill.verify.oracle.chunks import Chunk, chunks, region
+from kernelmill.verify.oracle.operators import SCATTERS
 from kernelmill.verify.oracle.reference import Inputs, Outline
-from kernelmill.verify.tolerance.allowance import CLEAR_PASS, Output, expect, overflows
-from kernelmill.verify.tolerance.compare import Expectation, Tally
+from kernelmill.verify.tolerance.compare import Tally, objection_in
 
 
 @dataclass(frozen=True)
@@ -34,57 +32,6 @@ class PassedCall:
     least_bytes: int
     launches: int
     arithmetic: list[str]  # what torch did for it, where that is no fault
-
-
-class DrawnCase:
-    """A case with its inputs drawn. One that is `shared` keeps its oracle for the next kernel."""
-
-    def __init__(
-        self, harness: Harness, case: Case, batch_axes: Sequence[str] | None = None, *, shared: bool = False
-    ) -> None:
-        self._harness, self._is_shared = harness, shared
-        self._known: dict[tuple[bool, bool], list[tuple[Chunk, list[Expectation]]]] = {}
-        self._batch_axes = harness.spec.batch_axes if batch_axes is None else batch_axes
-        with harness.working(case):
-            self._draw(case)
-            while (wild := [name for name, within in case.ranges.items() if within != UNIT]) and self._overflows():
-                case = case.model_copy(update={"ranges": case.ranges | {wild[case.seed % len(wild)]: UNIT}})
-                self._draw(case)
-
-    def next(self) -> "DrawnCase":
-        """The same case with other values."""
-        return DrawnCase(self._harness, self.case.model_copy(update={"seed": self.case.seed + 1}), self._batch_axes)
-
-    def expectations(self, *, probed: bool = True, thorough: bool = True) -> Iterator[tuple[Chunk, list[Expectation]]]:
-        harness, case = self._harness, self.case
-        summed = max(self.outline.flops / 2, cost(harness.spec, case).elements)
-        mixed = math.prod(size for axis, size in case.axes.items() if axis not in harness.separable_axes(case))
-        outputs = [Output(t.dtype, max(summed / max(t.numel(), 1), 1), mixed) for t in self.outline.tensors]
-        for chunk in self._chunks():
-            seed = case.seed + (chunk.start or 0) + 2**62  # not the stream that the inputs came from
-            yield chunk, expect(self._reference, chunk.inputs, outputs, seed if probed else None, thorough=thorough)
-
-    def tally(self, found: list[torch.Tensor], *, probed: bool, thorough: bool = False) -> list[Tally]:
-        tallies, fresh = [Tally() for _ in found], self.expectations(probed=probed, thorough=thorough)
-        if self._is_shared and (probed, thorough) not in self._known:
-            self._known[probed, thorough] = list(fresh)
-        for chunk, expectations in self._known.get((probed, thorough)) or fresh:
-            for tally, whole, expected in zip(tallies, found, expectations, strict=True):
-                origin = chunk.origin_in(whole, expected.truth, self._harness.spec)
-                tally.add(region(whole, origin, expected.truth), expected, origin)
-        return tallies
-
-    def _draw(self, case: Case) -> None:
-        self.case, self.inputs = case, self._harness.reference.inputs(case)
-        self.outline = self._harness.reference.outline(case, self.inputs)
-        self._reference = self._harness.reference.with_constants_of(self.outline)
-
-    def _chunks(self) -> Iterator[Chunk]:
-        return chunks(self._harness.spec, self._batch_axes, self.case, self.inputs, self.outline)
-
-    def _overflows(self) -> bool:
-        reference, dtypes = self._reference, [tensor.dtype for tensor in self.outline.tensors]
-        return not reference.has_check and any(overflows(reference, chunk.inputs, dtypes) for chunk in self._chunks())
 
 
 @dataclass(frozen=True)
@@ -195,6 +142,7 @@ class Validator:
         device, exchange = self._harness.device, self._harness.exchange
         with device.lock.shared():
             staging = exchange.stage(inputs, layouts, outline.outputs)
+            staging = replace(staging, writes_may_collide=bool(outline.operators & SCATTERS))
             try:
                 reply = self._worker.ask(staging.request("call" if timed is None else "reveal", condition, timed))
             except KernelFault as fault:
@@ -226,17 +174,11 @@ class Validator:
                 self._check(drawn, answer)
             return []
         with harness.working(drawn.case):
-            # Probing takes most of the oracle's time and can only widen the tolerance, so a clear pass needs none.
-            tallies = drawn.tally(answer.found, probed=False)
-            if any(tally.objection or tally.worst > CLEAR_PASS for tally in tallies):
-                tallies = drawn.tally(answer.found, probed=True)
-            if any(tally.objection and math.isfinite(tally.worst) for tally in tallies):
-                tallies = drawn.tally(answer.found, probed=True, thorough=True)
+            tallies = drawn.judge(answer.found)
         count = len(drawn.outline.outputs)
         names = [f"output {at + 1}" if count > 1 else None for at in range(count)]
-        for name, tally in zip([*names, *harness.spec.mutates], tallies, strict=True):
-            if objection := tally.objection:
-                raise KernelFault(**vars(replace(objection, output=name)))
+        if found := objection_in(tallies):
+            raise KernelFault(**vars(replace(found[1], output=[*names, *harness.spec.mutates][found[0]])))
         return tallies
 
     def _check(self, drawn: DrawnCase, answer: _Answer) -> None:

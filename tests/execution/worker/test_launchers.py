@@ -5,7 +5,8 @@ import pytest
 from kernelmill.errors import KernelFault
 from kernelmill.spec.case import Case
 from kernelmill.spec.kernel import Kernel
-from kernelmill.verify.validator import DrawnCase, Validator
+from kernelmill.verify.drawn import DrawnCase
+from kernelmill.verify.validator import Validator
 from library.harnesses import harness_of
 
 SOURCE = """\

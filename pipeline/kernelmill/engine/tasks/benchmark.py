@@ -11,9 +11,10 @@ from kernelmill.records.version import BenchmarkRecord, Coverage
 from kernelmill.spec.case import Case
 from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.cases.sizes import scaled_down
+from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.harness import Harness
 from kernelmill.verify.oracle.traffic import least_bytes
-from kernelmill.verify.validator import DrawnCase, Validator
+from kernelmill.verify.validator import Validator
 
 Compiled = dict[int, list[CompiledKernel]]  # by workload
 

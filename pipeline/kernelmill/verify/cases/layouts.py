@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass
 
 from kernelmill.spec.binding import BATCH
-from kernelmill.spec.inputs import Order, TensorInput
+from kernelmill.spec.inputs import Index, Order, TensorInput
 from kernelmill.spec.model import Spec
 
 DENSE = "dense"
+_GAP = "sliced in dimension "  # counted from the last, as -2
 
 
 @dataclass(frozen=True)
@@ -19,15 +20,17 @@ class Placement:
 
 def layouts_of(spec: Spec, name: str) -> list[str]:
     tensor = spec.tensors[name]
-    if tensor.layout != "any":
+    dimensions = len(tensor.shape) - (BATCH in tensor.shape)
+    if tensor.layout not in ("any", "rows"):
         return [DENSE]
-    layouts = [DENSE, "offset", "strided"]
-    if len(tensor.shape) > 1:
-        layouts += ["transposed", "sliced"]
+    layouts = [DENSE, "offset", *["sliced"] * (len(tensor.shape) > 1)]
+    layouts += [f"{_GAP}{-back}" for back in range(2, len(tensor.shape))] + ["permuted"] * (len(tensor.shape) > 2)
+    if tensor.layout == "rows":
+        return layouts + ["padded"] * (len(tensor.shape) > 1)
+    layouts += ["strided", *["transposed"] * (len(tensor.shape) > 1)]
     # Repeating one value along the last axis would break a row of probabilities or logits.
-    if name not in spec.mutates and (
-        len(tensor.shape) - (BATCH in tensor.shape) > 1 or tensor.values in ("real", "positive")
-    ):
+    is_unique = isinstance(tensor.values, Index) and tensor.values.unique
+    if name not in spec.mutates and not is_unique and (dimensions > 1 or tensor.values in ("real", "positive")):
         layouts.append("broadcast")
     return layouts
 
@@ -41,6 +44,13 @@ def place(tensor: TensorInput, shape: list[int], layout: str) -> Placement:
         order = order[::-1]
     elif shape and layout == "sliced":
         room[-1], offset = shape[-1] + 16, 8
+    elif shape and layout == "padded":  # so its rows are not aligned
+        room[-1] += 3
+    elif layout.startswith(_GAP) and (dimension := int(layout.removeprefix(_GAP))) >= -len(shape):
+        room[dimension] += 2
+        offset = math.prod(shape[dimension + 1 :])
+    elif layout == "permuted":
+        order = order[-2::-1] + order[-1:]
     elif shape and layout == "strided":
         room[-1] *= 2
     elif shape and layout == "broadcast":

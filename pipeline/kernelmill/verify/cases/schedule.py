@@ -12,24 +12,26 @@ import torch
 from kernelmill.errors import SpecError
 from kernelmill.execution.devices.base import Budget
 from kernelmill.spec.case import Case
-from kernelmill.spec.inputs import Choice, DType
+from kernelmill.spec.inputs import Choice, DType, TensorInput
 from kernelmill.spec.loader import spec_path
 from kernelmill.spec.model import Spec
 from kernelmill.verify.cases.layouts import layouts_of
 from kernelmill.verify.cases.sizes import (
     aligned_ladder,
+    around,
     cost,
     fits,
     is_row_wise,
     ladder,
     outer_axes,
     pixel_axes,
-    related_axes,
     resized,
     scaled_down,
     short_ladder,
+    widest_dtype,
 )
-from kernelmill.verify.cases.values import ranges_of
+from kernelmill.verify.cases.special import SpecialCases
+from kernelmill.verify.cases.values import ranges_of, special_ranges_of
 
 SMALL = Budget(elements=4096, volume=2**17, rows=40)
 INT32_ELEMENTS = 2**31
@@ -44,13 +46,14 @@ _DRAWS = 24
 _MOST_REPLAYED = 32
 
 _Factor = tuple[str, str]  # a field of Case, and the input within it
-_Ladders = dict[str, list[int]]
 
 
 @dataclass
 class Schedule:
     """What one validation will try."""
 
+    steps: list[Case] = field(default_factory=list)  # in pairs, before the kernel has cached a choice for any size
+    special: list[Case] = field(default_factory=list)  # each is called once
     generated: list[Case] = field(default_factory=list)  # small ones first
     workloads: dict[int, Case] = field(default_factory=dict)
     extremes: list[Case] = field(default_factory=list)  # at a stated max, and perhaps too large for the device
@@ -85,7 +88,7 @@ def schedule(spec: Spec, budget: Budget, seed: int) -> Schedule:
     variations = _variations(spec, rng)
     drawn: list[Case | None] = []
     for lead, variation in zip(_leads(spec, ordinary, rng), variations, strict=False):
-        attempts = (_around(spec, variation, wish, awkward, ordinary, rng) for wish in (lead, {}))
+        attempts = (around(spec, variation, wish, awkward, ordinary, rng) for wish in (lead, {}))
         drawn.append(next(filter(None, attempts), None))  # the spec's relations may rule the lead out
     if missed := drawn.count(None):
         plan.not_covered.append(
@@ -98,14 +101,14 @@ def schedule(spec: Spec, budget: Budget, seed: int) -> Schedule:
     # Nor need their number be round: a product's path for a single row may be its fastest.
     ragged = aligned | {axis: awkward[axis] for axis in outer_axes(spec) if not pixel_axes(spec)}
     for ladders in [aligned, aligned, ragged] * (_ALIGNED_CASES // 3):
-        drawn.append(_around(spec, next(variations).model_copy(update={"layouts": {}}), {}, ladders, ordinary, rng))
+        drawn.append(around(spec, next(variations).model_copy(update={"layouts": {}}), {}, ladders, ordinary, rng))
     drawn += _telling(spec, ordinary, rng)
     drawn += _viewed(spec, ordinary, rng)
 
     for axis, limits in spec.limits.items():
         if limits.max is not None:
             lead, variation = {axis: spec.largest(axis)}, next(variations)
-            case = _around(spec, variation, lead, awkward, ordinary, rng)
+            case = around(spec, variation, lead, awkward, ordinary, rng)
             drawn.append(case)
             extremes = [None if case else _plainest(spec, lead, variation), _past_int32(spec, lead, variation)]
             for extreme in extremes:
@@ -115,17 +118,24 @@ def schedule(spec: Spec, budget: Budget, seed: int) -> Schedule:
                 plan.not_covered.append(f"{axis} = {lead[axis]}, its max: no case with it keeps the spec")
     plan.generated = sorted(filter(None, drawn), key=lambda case: cost(spec, case).elements)
     plan.tall = _tall(spec, ordinary, rng)
+    special = SpecialCases(
+        spec, replace(budget, elements=min(budget.elements, _ORDINARY_ELEMENTS)), small_case(spec, budget), rng
+    )
+    plan.steps, plan.special = list(special.steps()), [*special.values(), *special.layouts()]
     return plan
 
 
 def still_allowed(spec: Spec, kept: Sequence[Case], budget: Budget) -> list[Case]:
     """The first of the cases that were failed before, as far as the spec has not changed under them."""
 
+    def ranges(name: str, case: Case) -> list[str]:
+        return ranges_of(spec.tensors[name]) + special_ranges_of(spec.tensors[name], case.dtype)
+
     def is_allowed(case: Case) -> bool:
         return (
             (set(case.axes), set(case.scalars)) == (set(spec.limits), set(spec.varying))
             and (spec.batched or not case.batch)
-            and all(name in spec.tensors and at in ranges_of(spec.tensors[name]) for name, at in case.ranges.items())
+            and all(name in spec.tensors and at in ranges(name, case) for name, at in case.ranges.items())
             and all(name in spec.tensors and at in layouts_of(spec, name) for name, at in case.layouts.items())
             and all(size <= spec.largest(axis) for axis, size in case.axes.items())
             and fits(spec, case, budget)
@@ -165,7 +175,7 @@ def _telling(spec: Spec, budget: Budget, rng: random.Random) -> Iterator[Case | 
 
     A path that only long rows take gets few cases, and a narrow dtype or a large bias could hide a fault in each.
     """
-    widest, scalars = _widest(spec), spec.workload_cases[0].scalars
+    widest, scalars = widest_dtype(spec), spec.workload_cases[0].scalars
     shifted = {name: "shifted" for name in list(spec.tensors)[:1] if "shifted" in ranges_of(spec.tensors[name])}
     short = {axis: [size for size in ladder(spec, axis) if size][:3] or [0] for axis in spec.limits}
     for axis in spec.limits:
@@ -173,7 +183,7 @@ def _telling(spec: Spec, budget: Budget, rng: random.Random) -> Iterator[Case | 
         tries: list[tuple[int, dict[str, str]]] = [(size, {}) for size in ragged[-_TELLING_SIZES:]]
         for size, ranges in tries + [(size, shifted) for size in ragged[-1:] if shifted]:
             plain = Case(axes={}, dtype=widest, scalars=scalars, ranges=ranges, seed=rng.getrandbits(62))
-            yield _around(spec, plain, {axis: size}, short, budget, rng)
+            yield around(spec, plain, {axis: size}, short, budget, rng)
 
 
 def _viewed(spec: Spec, budget: Budget, rng: random.Random) -> Iterator[Case]:
@@ -193,45 +203,15 @@ def _tall(spec: Spec, budget: Budget, rng: random.Random) -> Case | None:
     if not (is_row_wise(spec) and (rows := max(outer_axes(spec), key=spec.largest, default=None))):
         return None
     short = {axis: min(ladder(spec, axis), key=lambda size: abs(size - 3)) for axis in spec.limits}
-    plain = Case(axes=short, dtype=_widest(spec), scalars=spec.workload_cases[0].scalars, seed=rng.getrandbits(62))
+    plain = Case(axes=short, dtype=widest_dtype(spec), scalars=spec.workload_cases[0].scalars, seed=rng.getrandbits(62))
     cases = [resized(plain, {rows: size}) for size in reversed(ladder(spec, rows)) if size <= _MANY_ROWS]
     tallest = next((case for case in cases if fits(spec, case, replace(budget, rows=math.inf))), None)
     return tallest if tallest and not fits(spec, tallest, budget) else None
 
 
-def _widest(spec: Spec) -> DType:
-    return max(spec.dtypes, key=lambda name: (getattr(torch, name).is_floating_point, getattr(torch, name).itemsize))
-
-
 def _reachable(spec: Spec, axis: str, budget: Budget) -> list[int]:
     lone = {size: _plainest(spec, {axis: size}, spec.workload_cases[0]) for size in ladder(spec, axis)}
     return [size for size, case in lone.items() if not case or fits(spec, case, budget)]
-
-
-def _around(
-    spec: Spec, case: Case, lead: dict[str, int], ladders: _Ladders, budget: Budget, rng: random.Random
-) -> Case | None:
-    """Draws the other axes, from ever smaller sizes, until the case keeps the spec and the budget."""
-    for attempt in range(400):
-        reach = 1 - attempt % 100 / 100
-        drawn = {axis: rng.choice(sizes[: math.ceil(len(sizes) * reach)]) for axis, sizes in ladders.items()}
-        sized = resized(case, drawn | lead)
-        if attempt % 2 and spec.objection(sized):
-            sized = _in_proportion(spec, sized, lead, rng)
-        within = all(0 < size <= ladders[axis][-1] for axis, size in sized.axes.items() if axis not in lead)
-        if within and fits(spec, sized, budget):
-            return sized
-    return None
-
-
-def _in_proportion(spec: Spec, case: Case, lead: dict[str, int], rng: random.Random) -> Case:
-    """Gives the axes of some relations the proportions that they have in a workload: chance seldom meets `H == 4*G`."""
-    known = rng.choice(spec.workload_cases).axes
-    for group in related_axes(spec):
-        anchor = next((axis for axis in group if axis in lead), None) or rng.choice(group)
-        if known[anchor] and rng.random() < 0.75:
-            case = resized(case, {axis: known[axis] * case.axes[anchor] // known[anchor] for axis in group})
-    return case
 
 
 def _plainest(spec: Spec, lead: dict[str, int], like: Case) -> Case | None:
@@ -243,16 +223,28 @@ def _plainest(spec: Spec, lead: dict[str, int], like: Case) -> Case | None:
 
 
 def _past_int32(spec: Spec, lead: dict[str, int], like: Case) -> Case | None:
-    """With one axis at its max and the others no larger than in a workload, just over 2^31 elements if that can be."""
+    """With one axis at its max and the others no larger than in a workload, just over 2^31 elements if that can be.
+
+    Indices and lengths are then at their highest, and for their sake the other axes may grow to their limits.
+    """
     case = _plainest(spec, lead, like)
-    for axis in (axis for axis in spec.limits if axis not in lead):
+    indices = {name: "highest" for name, tensor in spec.tensors.items() if _is_index(tensor, like.dtype)}
+    others = [axis for axis in spec.limits if axis not in lead]
+    bounds = [(axis, max(known.axes[axis] for known in spec.workload_cases)) for axis in others]
+    for axis, bound in bounds + [(axis, spec.largest(axis)) for axis in others if indices]:
         if case and (elements := cost(spec, case).elements) <= INT32_ELEMENTS:
             step = spec.limits[axis].multiple_of
             enough = math.ceil((INT32_ELEMENTS * case.axes[axis] // max(elements, 1) + 2) / step) * step
-            grown = resized(case, {axis: min(enough, max(known.axes[axis] for known in spec.workload_cases))})
+            grown = resized(case, {axis: min(enough, bound)})
             if not spec.objection(grown) and cost(spec, grown).elements > elements:
                 case = grown
-    return case if case and cost(spec, case).elements > INT32_ELEMENTS else None
+    is_past = case and cost(spec, case).elements > INT32_ELEMENTS
+    return case.model_copy(update={"ranges": indices}) if case and is_past else None
+
+
+def _is_index(tensor: TensorInput, case_dtype: DType) -> bool:
+    """Or a length."""
+    return not isinstance(tensor.values, str) and "int" in tensor.dtype_in(case_dtype)
 
 
 def _variations(spec: Spec, rng: random.Random) -> Iterator[Case]:
@@ -262,8 +254,9 @@ def _variations(spec: Spec, rng: random.Random) -> Iterator[Case]:
         levels["batch", ""] = list(_BATCHES)
     for name, scalar in spec.varying.items():
         levels["scalars", name] = scalar.levels
-    for name in spec.tensors:
-        levels["ranges", name] = ranges_of(spec.tensors[name])
+    has_integers = any("int" in dtype for dtype in spec.dtypes)
+    for name, tensor in spec.tensors.items():
+        levels["ranges", name] = ranges_of(spec.tensors[name]) + ["full"] * (has_integers and not tensor.fixed_dtype)
         levels["layouts", name] = layouts_of(spec, name)
 
     def pairs(pick: list[int]) -> set[Any]:

@@ -1,14 +1,16 @@
 """Which sizes an axis can take, which of them are awkward, and how to make a case fit a budget."""
 
 import math
+import random
 from collections.abc import Iterable, Iterator
 
 from kernelmill.execution.devices.base import Budget
 from kernelmill.spec.binding import BATCH
 from kernelmill.spec.case import Case
 from kernelmill.spec.expression import names_in
-from kernelmill.spec.inputs import Order, TensorInput
+from kernelmill.spec.inputs import DType, Order, TensorInput
 from kernelmill.spec.model import Spec
+from kernelmill.spec.words import BYTES_OF
 
 # Primes, and both sides of the powers of two that tiles and blocks have; 65537 is past a grid's second dimension.
 _AWKWARD = (
@@ -22,18 +24,18 @@ _TILE_ROWS = 16  # a product's programs take at least this many rows each
 
 def ladder(spec: Spec, axis: str) -> list[int]:
     """The sizes worth trying, in ascending order."""
-    return _allowed(spec, axis, (spec.limits[axis].min, *_AWKWARD, spec.largest(axis)))
+    return allowed(spec, axis, (spec.limits[axis].min, *_AWKWARD, spec.largest(axis)))
 
 
 def aligned_ladder(spec: Spec, axis: str) -> list[int]:
-    return _allowed(spec, axis, _ALIGNED) or ladder(spec, axis)
+    return allowed(spec, axis, _ALIGNED) or ladder(spec, axis)
 
 
 def short_ladder(spec: Spec, axis: str) -> list[int]:
-    return _allowed(spec, axis, _FEW_ROWS) or ladder(spec, axis)
+    return allowed(spec, axis, _FEW_ROWS) or ladder(spec, axis)
 
 
-def _allowed(spec: Spec, axis: str, wishes: tuple[int, ...]) -> list[int]:
+def allowed(spec: Spec, axis: str, wishes: tuple[int, ...]) -> list[int]:
     limits, top = spec.limits[axis], spec.largest(axis)
     sizes = limits.choice or [math.ceil(size / limits.multiple_of) * limits.multiple_of for size in wishes]
     return sorted({size for size in sizes if size <= top and not limits.objection(size)})
@@ -146,3 +148,39 @@ def _halvings(spec: Spec, case: Case, order: list[str]) -> Iterator[Case]:
             yield resized(case, {axis: size // 2})
             yield resized(case, {name: max(case.axes[name] // 2, 1) for name in tied})
             yield from (resized(case, {axis: rung}) for rung in reversed(ladder(spec, axis)) if 0 < rung < size)
+
+
+def around(
+    spec: Spec,
+    case: Case,
+    lead: dict[str, int],
+    ladders: dict[str, list[int]],
+    budget: Budget,
+    rng: random.Random,
+    tries: int = 400,
+) -> Case | None:
+    """Draws the other axes, from ever smaller sizes, until the case keeps the spec and the budget."""
+    for attempt in range(tries):
+        reach = 1 - attempt % (tries // 4) / (tries // 4)
+        drawn = {axis: rng.choice(sizes[: math.ceil(len(sizes) * reach)]) for axis, sizes in ladders.items()}
+        sized = resized(case, drawn | lead)
+        if attempt % 2 and spec.objection(sized):
+            sized = _in_proportion(spec, sized, lead, rng)
+        within = all(0 < size <= ladders[axis][-1] for axis, size in sized.axes.items() if axis not in lead)
+        if within and fits(spec, sized, budget):
+            return sized
+    return None
+
+
+def _in_proportion(spec: Spec, case: Case, lead: dict[str, int], rng: random.Random) -> Case:
+    """Gives the axes of some relations the proportions that they have in a workload: chance seldom meets `H == 4*G`."""
+    known = rng.choice(spec.workload_cases).axes
+    for group in related_axes(spec):
+        anchor = next((axis for axis in group if axis in lead), None) or rng.choice(group)
+        if known[anchor] and rng.random() < 0.75:
+            case = resized(case, {axis: known[axis] * case.axes[anchor] // known[anchor] for axis in group})
+    return case
+
+
+def widest_dtype(spec: Spec) -> DType:
+    return max(spec.dtypes, key=lambda name: ("float" in name, BYTES_OF[name]))

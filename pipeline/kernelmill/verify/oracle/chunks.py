@@ -7,13 +7,11 @@ from dataclasses import dataclass
 import torch
 
 from kernelmill.errors import SpecError
-from kernelmill.spec.binding import BATCH
 from kernelmill.spec.case import Case
-from kernelmill.spec.expression import names_in
 from kernelmill.spec.loader import spec_path
 from kernelmill.spec.model import Spec
 from kernelmill.verify.cases.sizes import resized
-from kernelmill.verify.oracle.reference import Inputs, Outline, Reference
+from kernelmill.verify.oracle.reference import Inputs, Outline, Reference, tensors_of
 
 CHUNK_ELEMENTS = 2**24
 
@@ -43,7 +41,7 @@ def region(whole: torch.Tensor, origin: list[int], part: torch.Tensor) -> torch.
 
 def chunks(spec: Spec, batch_axes: Sequence[str], case: Case, inputs: Inputs, outline: Outline) -> Iterator[Chunk]:
     axis = max((axis for axis in batch_axes if _can_cut(spec, axis)), key=case.axes.__getitem__, default=None)
-    cut = [inputs[name] for name, tensor in spec.tensors.items() if axis in tensor.names]
+    cut = [tensor for name, tensor in tensors_of(inputs).items() if axis in spec.tensors[name].names]
     pieces = math.ceil(max(tensor.numel() for tensor in (*outline.tensors, *cut)) / CHUNK_ELEMENTS)
     return _cut(spec, axis, case, inputs, pieces) if axis and pieces > 1 else iter([Chunk(inputs, None)])
 
@@ -79,9 +77,9 @@ def _separates(reference: Reference, axis: str, case: Case) -> bool:
 
 
 def _can_cut(spec: Spec, axis: str) -> bool:
-    """Whether every input that has the axis has it once, and by its plain name."""
+    """Whether every input that has the axis has it once, by its plain name, and not as a bound of its values."""
     return all(
-        [extent for extent in tensor.shape if extent != BATCH and axis in names_in(extent)] == [axis]
+        tensor.names.count(axis) == 1 and axis in tensor.shape
         for tensor in spec.tensors.values()
         if axis in tensor.names
     )
@@ -98,7 +96,7 @@ def _cut(spec: Spec, axis: str, case: Case, inputs: Inputs, pieces: int) -> Iter
         parts = {
             name: _aligned(inputs[name].narrow(tensor.shape.index(axis) - len(tensor.shape), start, length))
             for name, tensor in spec.tensors.items()
-            if axis in tensor.names
+            if axis in tensor.names and inputs[name] is not None
         }
         yield Chunk(inputs | parts, start, length)
 

@@ -1,120 +1,210 @@
-"""How far a right answer may lie from the oracle, calibrated on the case itself. docs/judging.md gives the reasons.
+"""Which answers are right for one set of inputs. docs/judging.md gives the reasons.
 
-An element may be off by NOISE_LIMIT times the float32 noise of its row, plus, if the output is narrower than
-float32, ROUNDING_LIMIT roundings to that dtype. Where the reference itself multiplies on float8 tensor cores, a
-single element may also be off by what those cut from its terms.
+An answer is right if it lies as near the oracle as runs of the reference do that make a right kernel's errors. Each
+run can only widen that, so more are made only while an answer is in doubt.
 """
 
-import functools
+import contextlib
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
-from kernelmill.verify.oracle.reference import Inputs, Reference, in_precision, is_float
+from kernelmill.errors import SpecError
+from kernelmill.verify.oracle.decisions import Decisions, Selection
+from kernelmill.verify.oracle.disturbance import Disturbance, Hardware, finite_sizes
+from kernelmill.verify.oracle.operators import FP8_PRODUCTS, RUNNING_SUMS
+from kernelmill.verify.oracle.reference import Inputs, Outline, Reference, is_float
+from kernelmill.verify.oracle.widening import Widening
 from kernelmill.verify.tolerance.compare import NOISE_LIMIT, Expectation
-from kernelmill.verify.tolerance.probes import Response, errors_nearby, finite_sizes, responses
+from kernelmill.verify.tolerance.spread import NUDGE, PUSH, Spread
+from kernelmill.verify.tolerance.ties import Ties
 
 CLEAR_PASS = 0.3  # of the allowance; a correctly rounded half-precision result uses a sixth
 
-_TF32, _FLOAT64 = 2.0**-11, 2.0**-53  # the most that one rounding changes a number, as a share of it
-_FP8_CUT = 2.0**-14  # what float8 tensor cores cut from a term on average, as a share of the running sum
-_LANES, _LONGEST_CHAIN = 32, 2**16  # the fewest that share a row's sum, and the most additions made one after another
-_TERMS_SHARE = 0.6  # of rounded terms: just over what `_typical` gives where only chance cancels, which is 0.53
-_NONLINEARITY_LIMIT = 2  # a right answer may lie just where the furthest probe did
-_SHORT_ROW = 64
+# How much is done: the oracle alone; torch's own run too; a few disturbed runs; other decisions; enough to reject on.
+ORACLE, TORCH, FEW, DECISIONS, THOROUGH = range(5)
+
+_NUDGES = {FEW: 4, THOROUGH: 12}  # a row of one element then shows under a sixteenth of its noise once in 10^15
+_ROUNDINGS = {FEW: 4, THOROUGH: 24}
+_ALTERNATIVES = {DECISIONS: 4, THOROUGH: 24}
+_FLOAT32, _FLOAT64 = 2.0**-24, 2.0**-53  # the most that one rounding changes a number, as a share of it
+_JUMP_NOISE, _JUMP_GAIN = 32, 2  # how many roundings may push a value over a jump: of float32, and of 16 bits
+_GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, modulo 1
 
 
-@dataclass(frozen=True)
-class Output:
-    dtype: torch.dtype
-    terms: float = 1  # about how many values are summed into each element
-    mixed: int = 1  # how many values meet in one row's maximum, mean or sum
+class Allowance:
+    def __init__(
+        self, reference: Reference, inputs: Inputs, outline: Outline, seed: int, decisions: Decisions | None = None
+    ) -> None:
+        self._reference, self._inputs, self._outline, self._seed = reference, inputs, outline, seed
+        self._dtypes = [tensor.dtype for tensor in outline.tensors]
+        self._torchs: list[torch.Tensor] | None = None
+        self._unit = _FLOAT64 if torch.float64 in self._dtypes else _FLOAT32
+        self._start(decisions or Decisions())
 
     @property
-    def growth(self) -> float:
-        """How many roundings a sum of like signs is off by, if it is taken in the worst order that is usual."""
-        return max(math.sqrt(min(max(self.terms, self.mixed / _LANES), _LONGEST_CHAIN)) / 4, 1)
+    def overflows(self) -> bool:
+        """Whether the case is of little use, since its dtypes cannot hold much of the result."""
+        return self.facts.overflows or any(
+            3 * int((finite_sizes(truth) > torch.finfo(dtype).max).sum()) > truth.numel()
+            for truth, dtype in zip(self.truths, self._dtypes, strict=True)
+            if dtype.is_floating_point
+        )
 
+    @property
+    def may_excuse_anything(self) -> bool:
+        """If not, no run after torch's own can make a NaN or another integer right."""
+        return self._decisions.are_open or self._rounds
 
-def expect(
-    reference: Reference, inputs: Inputs, outputs: list[Output], seed: int | None, *, thorough: bool = False
-) -> list[Expectation]:
-    """The allowance is a lower bound unless there is a seed, with which the op is probed, and that is `thorough`."""
-    wide = in_precision(inputs, torch.float64)
-    truths = reference.oracle(wide)
-    baseline = reference.baseline(inputs)
-    tf32 = reference.spec.precision == "tf32" and any(is_float(v) and v.dtype == torch.float32 for v in inputs.values())
-    nothing = torch.zeros((), dtype=torch.float64, device=truths[0].device)
-    unprobed = [Response(nothing, nothing)] * len(truths)
-    probed = unprobed if seed is None else responses(reference, wide, truths, seed, thorough=thorough)
-    longest = reference.longest_product(inputs) if thorough else 0  # attention may have 2 keys, yet scores of 128 terms
-    has_short_rows = any(truth.ndim == 0 or truth.shape[-1] < _SHORT_ROW for truth in truths)
-    nearby = list(errors_nearby(reference, inputs, seed)) if seed is not None and baseline and has_short_rows else []
-    logits = [wide[name] for name, tensor in reference.spec.tensors.items() if tensor.values == "logits"]
-    floats = [given for given in wide.values() if is_float(given) and given.numel()]
-    terms, on_fp8_cores = reference.rounded_terms(wide), reference.uses_fp8_cores(inputs)
-    expectations = []
-    for at, (truth, output, response) in enumerate(zip(truths, outputs, probed, strict=True)):
-        if not output.dtype.is_floating_point or not truth.numel():
-            expectations.append(Expectation(truth, nothing, nothing, baseline[at] if baseline else None))
-            continue
-        truth, limits = truth.double(), torch.finfo(output.dtype)
-        working = torch.finfo(torch.float64 if limits.bits == 64 else torch.float32)
-        size, unit, sensitivity = finite_sizes(truth), working.eps / 2, response.sensitivity
-        peak = _row_max(size)
-        estimates = [
-            (_TF32 if tf32 else unit) * torch.maximum(peak, _row_max(sensitivity)),
-            unit * output.growth * peak,
-            # The sensitivity is the root of the summed squares of the terms, so this bounds the sum of their sizes.
-            unit * (max(output.terms, longest) * _row_mean(sensitivity.square())).sqrt(),
-            response.nonlinearity * (_NONLINEARITY_LIMIT / NOISE_LIMIT),
+    def expectations(self, found: list[torch.Tensor], depth: int) -> list[Expectation]:
+        """`found` only says which way the kernel has broken ties."""
+        self._widen(depth)
+        if depth < DECISIONS or not self._decisions.are_open:
+            return [spread.expectation() for spread in self._spreads]
+        ties = Ties(self._decisions.choices, self.truths, found)
+        followed = self
+        if ties.are_shown:
+            followed = Allowance(self._reference, self._inputs, self._outline, self._seed, Decisions(ties.chooser()))
+            followed._widen(depth)
+        others = list(self._alternatives(ties, _ALTERNATIVES[depth]))
+        others += [self._torchs] if self._torchs and not (ties.are_shown or self._keeps_running_sum) else []
+        return [
+            replace(spread.expectation(), span=_span(truth, [other[at] for other in others], self._dtypes[at]))
+            for at, (spread, truth) in enumerate(zip(followed._spreads, followed.truths, strict=True))
         ]
-        if baseline and limits.bits < 64:
-            estimates += [_row_max(finite_sizes(baseline[at].double() - truth))]
-            estimates += [_row_max(errors[at]) for errors in nearby]
-        # A loss is log-sum-exp less a logit, so it carries a rounding of the logits however small it is.
-        estimates += [unit * finite_sizes(given).max() for given in logits if given.ndim > truth.ndim and given.numel()]
-        if thorough:  # the oracle's own sums can cancel to nothing, as 1 + tanh(-20) does
-            estimates += [(_FLOAT64 * finite_sizes(given).max()).where(peak == 0, 0.0) for given in floats]
-        noise = functools.reduce(torch.maximum, estimates).clamp(min=working.tiny)  # a GPU may flush what is smaller
-        rounding = nothing
-        if limits.bits < 32 or on_fp8_cores:
-            eps = max(limits.eps, torch.finfo(torch.bfloat16).eps) if on_fp8_cores else limits.eps  # they give no more
-            least = _typical(size).maximum(_TERMS_SHARE * finite_sizes(terms[at]) if terms else nothing)
-            rounding = size.maximum(least.clamp(min=limits.tiny)).mul_(eps / 2)
-        cut = _FP8_CUT * _row_max(sensitivity) if on_fp8_cores else 0.0
-        if on_fp8_cores and _repeats_a_row(wide):  # a mean is then of one sum many times over, and evens nothing out
-            noise, cut = noise + cut, 0.0
-        expectations.append(Expectation(truth, rounding, noise, cut=cut))
-    return expectations
+
+    def _start(self, decisions: Decisions) -> None:
+        run = Widening(decisions=decisions)
+        self.truths = self._reference.widened(self._inputs, run, self._dtypes)
+        self.facts, self._decisions, self._depth = run.facts, decisions, ORACLE
+        self._hardware = self._hardware_of_case()
+        self._spreads = [
+            Spread(truth, dtype, on_fp8_cores=self._hardware.fp8_cores)
+            for truth, dtype in zip(self.truths, self._dtypes, strict=True)
+        ]
+
+    def _hardware_of_case(self) -> Hardware:
+        given = {value.dtype for value in self._inputs.values() if is_float(value)}
+        has_fp8 = any(dtype.itemsize == 1 for dtype in given)
+        is_quantised = has_fp8 or not given or any(_is_bytes(value) for value in self._inputs.values())
+        halves = [dtype for dtype in (*given, *self._dtypes * is_quantised) if dtype in (torch.bfloat16, torch.float16)]
+        tf32 = self._reference.spec.precision == "tf32" and torch.float32 in given
+        return Hardware(
+            operands=max(halves, key=lambda dtype: torch.finfo(dtype).eps, default=None),
+            tf32=tf32,
+            tf32_anywhere=tf32 and not self.facts.has_products,
+            fp8_cores=has_fp8 and bool(self._outline.operators & FP8_PRODUCTS),
+        )
+
+    @property
+    def _rounds(self) -> bool:
+        return self.facts.rounds or self._hardware.tf32 or self._hardware.fp8_cores
+
+    @property
+    def _keeps_running_sum(self) -> bool:
+        return self._is_narrow and bool(self._outline.operators & RUNNING_SUMS)
+
+    def _widen(self, depth: int) -> None:
+        if depth >= TORCH and self._decisions.scatters:  # the runs to come must agree on who wins a collision
+            self._start(Decisions(lambda *_: None))
+        while self._depth < depth:
+            self._depth += 1
+            if self._depth == TORCH:
+                self._add_torchs()
+            elif self._depth in _NUDGES:
+                self._add_noise(self._numbers(_NUDGES))
+                self._add_roundings(self._numbers(_ROUNDINGS) if self._rounds else range(0))
+
+    def _numbers(self, counts: dict[int, int]) -> range:
+        return range(counts[FEW] if self._depth == THOROUGH else 0, counts[self._depth])
+
+    def _add_torchs(self) -> None:
+        with contextlib.suppress(SpecError):  # it may refuse a chunk
+            self._torchs = self._reference.returned(self._inputs)
+        if not self._torchs or not _same_shapes(self._torchs, self.truths):
+            self._torchs = None
+            return
+        for spread, result in zip(self._spreads, self._torchs, strict=True):
+            spread.add_overflows(result)
+            if not (self._decisions.are_open or self._keeps_running_sum):  # its jumps are no rounding errors
+                may_round = self._is_narrow and (self._rounds or self._reference.has_oracle)
+                spread.add_torchs(result, is_narrow=result.itemsize < 4 or may_round)
+
+    @property
+    def _is_narrow(self) -> bool:
+        return any(is_float(value) and value.itemsize < 4 for value in self._inputs.values())
+
+    def _add_noise(self, numbers: range) -> None:
+        for seed in (self._seed + number for number in numbers):
+            nudged = self._repeat(Disturbance(noise=NUDGE, seed=seed), NOISE_LIMIT * self._unit / NUDGE)
+            for spread, result in zip(self._spreads, nudged, strict=False):
+                spread.add_nudged(result)
+            for sign in (1, -1) if self._depth == THOROUGH else ():
+                pushed = self._repeat(Disturbance(noise=sign * PUSH, seed=seed), 0)
+                for spread, near, far in zip(self._spreads, nudged, pushed, strict=False):
+                    spread.add_pushed(near, far, sign)
+
+    def _add_roundings(self, numbers: range) -> None:
+        for number in numbers:
+            rounded = Disturbance(gain=1, dither=_dither(number), hardware=self._hardware, seed=self._seed + number)
+            for spread, result in zip(self._spreads, self._repeat(rounded, _JUMP_GAIN), strict=False):
+                spread.add_rounded(result)
+
+    def _repeat(self, disturbance: Disturbance, limit: float) -> list[torch.Tensor]:
+        """With the oracle's decisions. What a selection orders may be off by `limit` times as much as it is here."""
+        decisions = self._decisions.repeated()
+        results = self._run(disturbance, decisions)
+        for own, other in zip(self._decisions.choices, decisions.choices, strict=False):
+            is_same = own.values.shape == other.values.shape
+            if isinstance(own, Selection) and is_same and is_float(own.values) and not own.values.equal(other.values):
+                moved = (limit * finite_sizes(other.values - own.values)).clamp(min=torch.finfo(torch.float32).tiny)
+                own.slack = moved.maximum(torch.as_tensor(own.slack, device=moved.device))
+        return results
+
+    def _alternatives(self, ties: Ties, count: int) -> Iterator[list[torch.Tensor]]:
+        """Exact results, after decisions that disturbed arithmetic has made. They come in opposite pairs."""
+        for way in range(count):
+            chosen, sign = self._decisions, (-1) ** way
+            results: list[torch.Tensor] = []
+            if chosen.choices:
+                results = self._run(Disturbance(), chosen := Decisions(ties.chooser(way)))
+            if chosen.jumps:
+                noise, gain = sign * _JUMP_NOISE * self._unit, sign * _JUMP_GAIN if way else 1
+                disturbance = Disturbance(noise, gain, _dither(way // 2), self._hardware, self._seed + way // 2)
+                self._run(disturbance, jumped := chosen.repeated(jumps=False))
+                results = self._run(Disturbance(), jumped.repeated()) or results
+            if results:
+                yield results
+
+    def _run(self, disturbance: Disturbance, decisions: Decisions) -> list[torch.Tensor]:
+        """Nothing if the reference does not survive the errors."""
+        with contextlib.suppress(SpecError):
+            results = self._reference.widened(self._inputs, Widening(disturbance, decisions), self._dtypes)
+            if _same_shapes(results, self.truths):
+                return results
+        return []
 
 
-def overflows(reference: Reference, inputs: Inputs, dtypes: list[torch.dtype]) -> bool:
-    """Whether the true result comes near the end of its dtype, or torch itself loses it on the way."""
-    truths, baseline = reference.oracle(inputs), reference.baseline(inputs)
-    for truth, dtype, rough in zip(truths, dtypes, baseline or truths, strict=True):
-        if dtype.is_floating_point:
-            beyond = (truth.abs() > torch.finfo(dtype).max / 2) | ~rough.double().isfinite()
-            if (truth.isfinite() & beyond).any():
-                return True
-    return False
+def _dither(number: int) -> float:
+    """The first rounds just as torch does."""
+    return float(2 ** -(number * _GOLDEN % 1))
 
 
-def _repeats_a_row(inputs: Inputs) -> bool:
-    """Whether some matrix is one row throughout, as a broadcast view is."""
-    return any(is_float(x) and x.ndim > 1 and len(x) > 1 and bool((x == x[:1]).all()) for x in inputs.values())
+def _span(truth: torch.Tensor, others: list[torch.Tensor], dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """The lowest and the highest right value. Where several jumps meet, the runs have not seen every combination."""
+    low = high = truth if truth.is_floating_point() else truth.long()
+    for other in (other.to(low.dtype) for other in others):
+        low, high = low.fmin(other), high.fmax(other)
+    width = high - low  # but one step of an integer or a float8 is a single jump
+    width = finite_sizes(width) * (dtype.itemsize > 1) if dtype.is_floating_point else width.where(width > 1, 0)
+    return low - width, high + width
 
 
-def _row_max(values: torch.Tensor) -> torch.Tensor:
-    return values.amax(-1, keepdim=True)
+def _same_shapes(results: list[torch.Tensor], truths: list[torch.Tensor]) -> bool:
+    return [result.shape for result in results] == [truth.shape for truth in truths]
 
 
-def _row_mean(values: torch.Tensor) -> torch.Tensor:
-    return values.mean(-1, keepdim=True)
-
-
-def _typical(sizes: torch.Tensor) -> torch.Tensor:
-    """Each row's geometric mean, zeros aside: near the spread of signed sums, far under the peak of a softmax."""
-    logs = sizes.log().nan_to_num_(neginf=math.nan, nan=math.nan)
-    return logs.nanmean(-1, keepdim=True).exp().nan_to_num_(nan=0.0)
+def _is_bytes(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype in (torch.int8, torch.uint8)

@@ -24,13 +24,23 @@ class Expectation:
     truth: torch.Tensor
     rounding: torch.Tensor  # by element
     noise: torch.Tensor  # by row, or by element
-    in_float32: torch.Tensor | None = None  # an integer result as torch computes it, which is right as well
-    cut: torch.Tensor | float = 0.0  # by row: float8 tensor cores' noise, which shows only where terms cancel
+    shared: torch.Tensor  # by element: an error that its whole row may have, which a mean does not even out
+    span: tuple[torch.Tensor, torch.Tensor] | None = None  # where the result jumps, any truth between these is right
+    free: torch.Tensor | None = None  # where any value is
+    nans: torch.Tensor | None = None  # in one of these places, of any output, a planted NaN has to show
 
     def allowance(self, roundings: float = ROUNDING_LIMIT) -> torch.Tensor:
-        """Fewer roundings than the limit stand for a mean error, which gets nothing for the cut."""
-        noise = self.noise if roundings < ROUNDING_LIMIT else self.noise + self.cut
-        return roundings * self.rounding + NOISE_LIMIT * noise
+        """Fewer roundings than the limit stand for a mean error."""
+        return roundings * self.rounding + NOISE_LIMIT * self.noise + (0 < roundings < ROUNDING_LIMIT) * self.shared
+
+    def nearest_to(self, found: torch.Tensor) -> "Expectation":
+        """With the one truth that suits the answer best."""
+        truth, theirs = self.truth, found.double() if self.truth.is_floating_point() else found.long()
+        if self.span:
+            truth = theirs.clamp(*self.span).where(~(theirs.isnan() | truth.isnan()), truth)
+        if self.free is not None:
+            truth = theirs.where(self.free, truth)
+        return Expectation(truth, self.rounding, self.noise, self.shared)
 
     def at(self, places: torch.Tensor) -> "Expectation":
         """Of some elements, by their indices into the flattened truth."""
@@ -38,8 +48,7 @@ class Expectation:
         def pick(part: torch.Tensor) -> torch.Tensor:
             return part.expand_as(self.truth).take(places) if part.ndim else part
 
-        cut = pick(self.cut) if isinstance(self.cut, torch.Tensor) else self.cut
-        return Expectation(self.truth.take(places), pick(self.rounding), pick(self.noise), cut=cut)
+        return Expectation(self.truth.take(places), pick(self.rounding), pick(self.noise), pick(self.shared))
 
 
 @dataclass
@@ -53,21 +62,27 @@ class Tally:
     _worst: dict[str, Any] = field(default_factory=dict)
     _mean: float = 0.0
     _signed: float = 0.0
+    shows_nan: bool = False
+    hidden_nan: Failure | None = None  # unless any output shows it
 
     def add(self, found: torch.Tensor, expected: Expectation, origin: list[int]) -> None:
         """`origin` is where the chunk begins in the whole output."""
-        truth = expected.truth
-        if not truth.numel():
+        if not expected.truth.numel():
             return
-        self.values += truth.numel()
-        if found.is_floating_point():
-            if self.zeros_would_pass:
-                self.zeros_would_pass = bool((truth.abs() <= expected.allowance()).all())
-            # A correctly rounded element has no error to count, and in half precision nearly all are.
-            differs = found != truth.to(found.dtype)
-        else:
-            self.zeros_would_pass &= not truth.any()
-            differs = (found != truth) & (found != (truth if expected.in_float32 is None else expected.in_float32))
+        self.values += expected.truth.numel()
+        if expected.nans is not None and expected.nans.any():
+            self._look_for_nan(found, expected.nans, origin)
+        elif self.zeros_would_pass:
+            zeros = (
+                expected.nearest_to(torch.zeros_like(found)) if expected.span or expected.free is not None else expected
+            )
+            self.zeros_would_pass = bool((zeros.truth.double().abs() <= zeros.allowance()).all())
+        own = expected.truth
+        if expected.span or expected.free is not None:
+            expected = expected.nearest_to(found)
+        truth = expected.truth
+        # A correctly rounded element has no error to count, and in half precision nearly all are.
+        differs = found != (truth.to(found.dtype) if found.is_floating_point() else truth)
         places = differs.flatten().nonzero()[:, 0]
         if not len(places):
             return
@@ -85,28 +100,37 @@ class Tally:
             place = _place(places[at], truth.shape, origin)
             self.worst, self._worst = (
                 worst,
-                {"place": place, "got": found[at].item(), "expected": wanted.truth[at].item()},
+                {"place": place, "got": found[at].item(), "expected": own.take(places[at]).item()},
             )
+
+    def _look_for_nan(self, found: torch.Tensor, nans: torch.Tensor, origin: list[int]) -> None:
+        first, found = nans.flatten().nonzero()[0, 0], found.double()
+        self.zeros_would_pass, self.shows_nan = False, bool((nans & ~found.isfinite()).any())
+        place, got = _place(first, nans.shape, origin), found.take(first).item()
+        self.hidden_nan = Failure("nan-lost", count=int(nans.sum()), place=place, got=got, expected=torch.nan)
 
     def _weigh(self, found: torch.Tensor, expected: Expectation) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Each element's error as a share of what is allowed: for one element, for the mean, for the signed mean."""
         truth = expected.truth
         unwritten = (bits(found) == -1) & ~truth.isnan()
-        rounded, found = truth.to(found.dtype).double(), found.double()
-        counts = ~(found.isnan() & truth.isnan())
+        # At the end of its dtype a result may overflow by a rounding, or be held at the largest value.
+        largest, dtype, found = torch.finfo(found.dtype).max, found.dtype, found.double()
+        found, truth = (side.where(truth.isinf(), side.clamp(-largest, largest)) for side in (found, truth))
+        rounded, counts = truth.to(dtype).double(), ~(found.isnan() & truth.isnan()) & (found != truth)
         error = (found - truth).where(counts, 0.0).abs_()
         # Counted from the correctly rounded result, whose own error need not average out.
         drift = (found - rounded).where(counts, 0.0)
         # Beside a tie either neighbour is the rounding of a right value, and a row may hold just that value.
         is_tie = error <= drift.abs() / 2 + expected.allowance(0)
         drift = drift.where(~is_tie, error.minimum(drift.abs()).copysign(drift))
-        mean = error / expected.allowance(MEAN_ROUNDING_LIMIT)
-        signed = drift * truth.sign() / expected.allowance(SIGNED_ROUNDING_LIMIT)
+        mean = (error / expected.allowance(MEAN_ROUNDING_LIMIT)).where(counts, 0.0)
+        signed = (drift * truth.sign() / expected.allowance(SIGNED_ROUNDING_LIMIT)).where(counts, 0.0)
         sums = torch.stack([unwritten.sum(), mean.sum(), signed.nansum()]).tolist()
         self._unwritten += int(sums[0])
         self._mean += sums[1]
         self._signed += sums[2]
-        return (error / expected.allowance()).nan_to_num_(nan=torch.inf, posinf=torch.inf), mean, signed
+        excess = (error / expected.allowance()).nan_to_num_(nan=torch.inf, posinf=torch.inf)
+        return excess.where(counts, 0.0), mean, signed
 
     def _check_rows(self, excess: torch.Tensor, origin: list[int]) -> None:
         if (worst := excess.max().item()) > 1:
@@ -128,6 +152,13 @@ class Tally:
             if (mean := self._mean / self.values) > 1:
                 return Failure("mean-error", factor=mean, **self._worst)
         return self._row and Failure("row-error", row=self._row[0], factor=self._row[1], **self._worst)
+
+
+def objection_in(tallies: list[Tally]) -> tuple[int, Failure] | None:
+    """The first, with the number of its output."""
+    is_shown = any(tally.shows_nan for tally in tallies)
+    objections = (tally.objection or (None if is_shown else tally.hidden_nan) for tally in tallies)
+    return next(((at, objection) for at, objection in enumerate(objections) if objection), None)
 
 
 def _place(flat: torch.Tensor, shape: torch.Size, origin: list[int]) -> list[int]:

@@ -1,0 +1,128 @@
+"""The model of rounding: the errors that a right kernel may make, put into one float64 run of the reference."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+
+from kernelmill.verify.oracle.operators import Call, tensors_in
+
+_TF32_BITS = ~(2**42 - 1)  # of a float64; tensor cores cut the others off
+_FP8_CORES = 2.0**-10.5  # what Hopper's 13-bit running sum loses, as a share of the root of its terms' squares
+_LANES, _LONGEST_CHAIN = 32, 2**16  # the fewest that share a row's sum, and the most additions made one after another
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a kernel may do to a matrix product in one case."""
+
+    operands: torch.dtype | None = None  # computed operands are rounded to it
+    tf32: bool = False
+    tf32_anywhere: bool = False  # the reference spells its products out, so any operand may be a product's
+    fp8_cores: bool = False
+
+
+@dataclass
+class Disturbance:
+    """By default, none.
+
+    Each step of arithmetic is off at random by `noise` times its size, as it is by 2^-24 in float32. Where a value is
+    held in 16 bits, or the hardware needs it so, it is really rounded, and that error is multiplied by `gain`.
+    A `dither` scales the value while it is rounded: the errors are then others, yet equal values still share theirs.
+    """
+
+    noise: float = 0.0
+    gain: float = 0.0
+    dither: float = 1.0
+    hardware: Hardware = Hardware()
+    seed: int = 0
+    _generators: dict[torch.device, torch.Generator] = field(default_factory=dict)
+
+    @property
+    def rounds_scalars(self) -> bool:
+        return self.gain > 0
+
+    def operand(
+        self, held: torch.Tensor, dtype: torch.dtype, *, is_computed: bool, is_product: bool, is_exact: bool
+    ) -> torch.Tensor:
+        """An input is exact, but a kernel may scale it before it uses it, as `exp2(x * log2(e))` does."""
+        if self.noise and not (is_computed or is_exact):
+            held = held + self.noise * finite_sizes(held) * self._normal(held)
+        if not self.gain:
+            return held
+        hardware = self.hardware
+        narrow = dtype if dtype.itemsize == 2 else hardware.operands if is_product else None
+        if narrow and is_computed:
+            return self._towards(held, (held * self.dither).to(narrow))
+        if hardware.tf32 and (is_product or (hardware.tf32_anywhere and not is_exact)):
+            return self._towards(held, ((held * self.dither).view(torch.int64) & _TF32_BITS).view(torch.float64))
+        return held
+
+    def rounded_once(self, result: torch.Tensor) -> torch.Tensor:
+        return result.add_(self.noise * finite_sizes(result) * self._normal(result)) if self.noise else result
+
+    def result_of(self, call: Call) -> object:
+        is_on_fp8_cores = self.gain and self.hardware.fp8_cores and call.role == "product"
+        if not (self.noise or is_on_fp8_cores):
+            return call()
+        extra = _extra_size(call) if self.noise else 0
+        squares = _on_floats(call, torch.square) if is_on_fp8_cores else None
+        result = call()
+        for at, tensor in enumerate(tensors_in(result)):
+            parts = torch.view_as_real(tensor) if tensor.is_complex() and not tensor.is_conj() else tensor
+            if parts.dtype == torch.float64 and parts.layout == torch.strided:
+                size = self.noise * (finite_sizes(parts) * _growth(call, tensor) + (0 if at else extra))
+                size = size if squares is None else size + self.gain * _FP8_CORES * squares.sqrt()
+                parts.add_(size * self._normal(parts))
+        return result
+
+    def _towards(self, held: torch.Tensor, rounded: torch.Tensor) -> torch.Tensor:
+        return (held + self.gain * (rounded.double() / self.dither - held)).where(held.isfinite(), held)
+
+    def _normal(self, like: torch.Tensor) -> torch.Tensor:
+        if like.device not in self._generators:
+            self._generators[like.device] = torch.Generator(like.device).manual_seed(self.seed)
+        return torch.randn(like.shape, generator=self._generators[like.device], dtype=torch.float32, device=like.device)
+
+
+def finite_sizes(values: torch.Tensor) -> torch.Tensor:
+    """With 0 for inf and NaN."""
+    return values.abs().nan_to_num_(nan=0.0, posinf=0.0)
+
+
+def _extra_size(call: Call) -> torch.Tensor | float:
+    """Of the terms inside an operator, which may cancel in its result."""
+    if call.role in ("product", "sum"):
+        return _on_floats(call, finite_sizes)
+    if call.name == "gelu":  # x (1 + erf(x))
+        return finite_sizes(call.args[0])
+    if call.name == "_log_softmax":  # x less the logarithm of a sum
+        return finite_sizes(call.args[0]) + _chain(
+            call.args[0].shape[call.args[1]] / _LANES if call.args[0].ndim else 1
+        )
+    return 1.0 if call.name == "logsumexp" else 0.0
+
+
+def _on_floats(call: Call, change: object) -> torch.Tensor:
+    assert callable(change)
+    changed = call.with_tensors(lambda tensor: change(tensor) if tensor.is_floating_point() else tensor)
+    return finite_sizes(next(tensors_in(changed())))
+
+
+def _growth(call: Call, result: torch.Tensor) -> float:
+    """How many roundings of its result an operator is off by, if its terms have like signs."""
+    if torch.Tag.pointwise in call.func.tags or not (given := call.tensors()):
+        return 1
+    if call.name == "convolution":
+        return _chain(math.prod(given[1].shape[1:]))
+    if call.role == "product":
+        return _chain([tensor for tensor in given if tensor.is_floating_point()][-2].shape[-1])
+    largest = max(given, key=torch.Tensor.numel)
+    if largest.numel() != result.numel():
+        return _chain(largest.numel() / max(result.numel(), 1))
+    return _chain(max(largest.shape, default=1) / (1 if call.name.startswith("cum") else _LANES))
+
+
+def _chain(terms: float) -> float:
+    """A sum may be taken term by term."""
+    return max(math.sqrt(min(terms, _LONGEST_CHAIN)) / 4, 1)

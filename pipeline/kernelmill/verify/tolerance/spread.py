@@ -1,0 +1,93 @@
+"""How far runs of the reference with a right kernel's errors lie from the oracle, for one output."""
+
+import math
+
+import torch
+
+from kernelmill.verify.oracle.disturbance import finite_sizes
+from kernelmill.verify.tolerance.compare import NOISE_LIMIT, Expectation
+
+NUDGE = 2.0**-30  # small enough for any op to be linear; its effect is scaled up to that of a rounding
+# 256 float32 roundings. A sum of 128 like terms, taken one by one, typically strays as far as a push of 28 moves it,
+# and further than all of twelve such pushes once in 10^8.
+PUSH = 2.0**-16
+
+_NONLINEARITY_LIMIT = 2  # a right answer may lie just where the furthest push did
+_SHARED_LIMIT = 4  # for an error that a whole row has in common, so that a mean evens nothing out
+
+
+class Spread:
+    """It only grows as runs are added."""
+
+    def __init__(self, truth: torch.Tensor, dtype: torch.dtype, *, on_fp8_cores: bool) -> None:
+        self._truth, self._dtype = truth, dtype
+        self._nothing = torch.zeros((), dtype=torch.float64, device=truth.device)
+        self._noise = self._narrow = self._signed = self._unsigned = self._rounding = self._nothing
+        self._free: torch.Tensor | None = None
+        self.is_smooth = dtype.is_floating_point and dtype.itemsize > 1 and bool(truth.numel())
+        if not self.is_smooth:
+            return
+        limits, working = torch.finfo(dtype), torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32)
+        size, self._unit = finite_sizes(truth).clamp_(max=limits.max), working.eps / 2
+        self._noise = (self._unit * _row_max(size)).clamp(min=working.tiny)  # a GPU may flush what is smaller
+        if limits.bits < 32 or on_fp8_cores:
+            eps = max(limits.eps, torch.finfo(torch.bfloat16).eps) if on_fp8_cores else limits.eps  # they give no more
+            self._rounding = size.maximum(_typical(size).clamp(min=limits.tiny)).mul_(eps / 2)
+
+    def add_nudged(self, result: torch.Tensor) -> None:
+        if self.is_smooth:
+            moved = _row_max(finite_sizes(result - self._truth)) * (self._unit / NUDGE)
+            self._noise = self._noise.maximum(moved)
+
+    def add_pushed(self, nudged: torch.Tensor, pushed: torch.Tensor, sign: int) -> None:
+        """Nothing where the op is linear; but one rounding of a score of 10^7 multiplies its softmax weight by e."""
+        if self.is_smooth and self._dtype != torch.float64:
+            moved, foretold = pushed - self._truth, (nudged - self._truth) * (sign * PUSH / NUDGE)
+            beyond = torch.minimum(finite_sizes(moved), finite_sizes(moved - foretold))
+            self._noise = self._noise.maximum(beyond * (_NONLINEARITY_LIMIT / NOISE_LIMIT))
+
+    def add_rounded(self, result: torch.Tensor) -> None:
+        """Of a run with 16-bit roundings on the way, but not yet of its result."""
+        if not self.is_smooth:
+            return
+        self.add_overflows(result)
+        error = (result - self._truth).nan_to_num_(nan=0.0, posinf=0.0, neginf=0.0)
+        self._narrow = self._narrow.maximum(error.abs())
+        self._signed = self._signed + (error * self._truth.sign()).nansum(-1, keepdim=True).square()
+        self._unsigned = self._unsigned + error.abs().sum(-1, keepdim=True).square()
+
+    def add_torchs(self, result: torch.Tensor, *, is_narrow: bool) -> None:
+        """`is_narrow` if it may have rounded to 16 bits on the way."""
+        if not self.is_smooth or self._dtype == torch.float64:
+            return
+        error = result.double() - self._truth
+        if is_narrow:
+            last = torch.finfo(self._dtype).eps / 2 * self._truth.abs().clamp(min=torch.finfo(self._dtype).tiny)
+            self.add_rounded(self._truth + (error.abs() - last).clamp_(min=0).copysign_(error).nan_to_num_(0, 0, 0))
+        else:
+            self._noise = self._noise.maximum(_row_max(finite_sizes(error)))
+
+    def add_overflows(self, result: torch.Tensor) -> None:
+        """Where a right way to compute the op loses the result, a kernel may too."""
+        if self._dtype.is_floating_point:
+            lost = ~result.double().isfinite() & self._truth.isfinite()
+            lost |= result.double().isnan() & self._truth.isinf()
+            self._free = lost if self._free is None else self._free | lost
+
+    def expectation(self) -> Expectation:
+        rounding, shared = self._rounding, self._nothing
+        if self._narrow.any():
+            narrow = self._narrow.maximum(_typical(self._narrow))
+            in_common = (self._signed / self._unsigned).sqrt().nan_to_num(nan=0.0)
+            rounding, shared = rounding.maximum(narrow), _SHARED_LIMIT * in_common * narrow
+        return Expectation(self._truth, rounding, self._noise, shared, free=self._free)
+
+
+def _row_max(values: torch.Tensor) -> torch.Tensor:
+    return values.amax(-1, keepdim=True)
+
+
+def _typical(sizes: torch.Tensor) -> torch.Tensor:
+    """Each row's geometric mean, zeros aside: near the spread of signed sums, far under the peak of a softmax."""
+    logs = sizes.log().nan_to_num_(neginf=math.nan, nan=math.nan)
+    return logs.nanmean(-1, keepdim=True).exp().nan_to_num_(nan=0.0)
