@@ -27,12 +27,6 @@ def oracle(q, k, v, causal):
     return torch.cat([weights @ v for weights in weights_of(q, k, causal)], 2)
 
 
-def rounded_terms(q, k, v, causal):
-    """The tensor cores take the weights in the dtype of v, so each term is off by a rounding even if they cancel."""
-    squares = v.square()
-    return torch.cat([weights.square_() @ squares for weights in weights_of(q, k, causal)], 2).sqrt()
-
-
 def cudnn(q, k, v, causal):
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         return reference(q, k, v, causal)

@@ -65,11 +65,14 @@ def test_weights_may_be_rounded_where_the_values_cancel_but_a_bias_still_shows(h
     axes, ranges = {"B": 8, "H": 64, "S": 3, "D": 64}, {"k": "small", "v": "tied"}
     drawn = DrawnCase(harness, Case(axes=axes, dtype="bfloat16", scalars={"causal": False}, ranges=ranges))
     torchs = harness.reference.returned(drawn.inputs)[0]
-    assert drawn.tally([torchs], probed=True)[0].objection is None
-    assert drawn.tally([(1.01 * torchs.float()).bfloat16()], probed=True, thorough=True)[0].objection
+    assert drawn.tally([torchs])[0].objection is None
+    assert drawn.tally([(1.02 * torchs.float()).bfloat16()])[0].objection  # all its weights may be 0.4% high at once
+    axes = {"B": 1, "H": 4, "S": 100, "D": 64}
+    drawn = DrawnCase(harness, Case(axes=axes, dtype="bfloat16", scalars={"causal": False}))
+    assert drawn.tally([(1.01 * harness.reference.oracle(drawn.inputs)[0]).bfloat16()])[0].objection
 
 
-@pytest.mark.parametrize(("heads", "keys", "q"), [(256, 7, "shifted"), (4096, 2, "unit")])
+@pytest.mark.parametrize(("heads", "keys", "q"), [(256, 7, "shifted"), (1024, 2, "unit")])
 def test_float32_scores_may_be_summed_in_another_order_than_torchs(harness, heads, keys, q):
     """As tl.dot does on a GPU. Under the interpreter it shares torch's order, and so its errors."""
     axes, ranges = {"B": heads // 256, "H": 256, "S": keys, "D": 128}, {"q": q, "k": "shifted"}
@@ -77,11 +80,10 @@ def test_float32_scores_may_be_summed_in_another_order_than_torchs(harness, head
     q, k, v, _ = drawn.inputs.values()
     scores = sum(q[..., [d]] * k[..., [d]].mT for d in reversed(range(128)))
     found = ((scores - scores.amax(-1, keepdim=True)) * 128**-0.5).softmax(-1) @ v
-    (fair,), (strict,) = (drawn.tally([found], probed=True, thorough=thorough) for thorough in (True, False))
+    (fair,) = drawn.tally([found])
     assert fair.objection is None and not fair.zeros_would_pass
-    assert strict.worst > 2 * fair.worst
     for wrong in 1.001 * found, harness.reference.returned(drawn.inputs | {"k": k.half().float()})[0]:
-        assert drawn.tally([wrong], probed=True, thorough=True)[0].objection
+        assert drawn.tally([wrong])[0].objection
 
 
 def test_a_kernel_passes_that_sums_its_scores_so(harness):

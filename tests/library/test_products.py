@@ -81,7 +81,7 @@ def test_the_fused_baseline_computes_linear_relu():
     harness = harness_of("linear_relu")
     asked = drawn(harness, 5, 70, 33)
     found = runpy.run_path(str(SPECS / "linear_relu/reference.py"))["addmm_activation"](*asked.inputs.values())
-    (tally,) = asked.tally([found], probed=True)
+    (tally,) = asked.tally([found])
     assert tally.objection is None and not tally.zeros_would_pass
 
 
@@ -120,7 +120,7 @@ def test_torchs_own_product_passes_only_for_a_reference_that_uses_those_cores():
     other = Harness(harness.environment, harness.snapshot.model_copy(update={"reference_source": WIDENED}))
     asked = [drawn(judge, 256, 128, 128, ranges={"b": "mixed"}) for judge in (harness, other)]
     found = on_hopper(*asked[0].inputs.values()).bfloat16()
-    (fair,), (strict,) = (one.tally([found], probed=True, thorough=one is asked[1]) for one in asked)
+    (fair,), (strict,) = (one.tally([found]) for one in asked)
     assert fair.objection is None and fair.worst < 0.3
     assert "values off" in str(strict.objection)
 
@@ -128,16 +128,17 @@ def test_torchs_own_product_passes_only_for_a_reference_that_uses_those_cores():
 def test_torchs_own_product_passes_where_b_repeats_one_row():
     """Each row of the result is then one sum 64 times over, and among many rows some cancel."""
     asked = drawn(harness_of(FP8), 4096, 64, 256, layouts={"b": "broadcast"})
-    (tally,) = asked.tally([on_hopper(*asked.inputs.values()).bfloat16()], probed=True)
+    (tally,) = asked.tally([on_hopper(*asked.inputs.values()).bfloat16()])
     assert tally.objection is None and not tally.zeros_would_pass
 
 
-def test_a_row_of_one_value_may_fall_on_either_side_of_a_tie():
-    asked = drawn(harness_of("linear_relu"), 1, 64, 2)
-    asked.inputs["x"][:] = torch.tensor([1, 2**-8])
-    asked.inputs["weight"][:], asked.inputs["bias"][:] = 1, 2**-30  # float32 loses the bias, and the tie goes down
+def test_a_row_of_one_value_may_fall_on_either_side_of_a_tie(monkeypatch):
+    harness = harness_of("linear_relu")
+    given = {"x": torch.tensor([[1, 2**-8]]), "weight": torch.ones(64, 2), "bias": torch.full([64], 2**-30)}
+    monkeypatch.setattr(harness.reference, "inputs", lambda _: {name: x.bfloat16() for name, x in given.items()})
+    asked = drawn(harness, 1, 64, 2)  # float32 loses the bias, and the tie goes down
     objections = [
-        asked.tally([torch.full((1, 64), value, dtype=torch.bfloat16)], probed=True)[0].objection
+        asked.tally([torch.full((1, 64), value, dtype=torch.bfloat16)])[0].objection
         for value in (1, 1 + 2**-7, 1 + 2**-6)
     ]
     assert objections[:2] == [None, None] and "too large throughout" in str(objections[2])
@@ -145,7 +146,7 @@ def test_a_row_of_one_value_may_fall_on_either_side_of_a_tie():
 
 def test_a_float8_product_may_not_be_one_percent_high():
     asked = drawn(harness_of(FP8), 16, 128, 256)
-    (tally,) = asked.tally([(1.01 * on_hopper(*asked.inputs.values())).bfloat16()], probed=True, thorough=True)
+    (tally,) = asked.tally([(1.01 * on_hopper(*asked.inputs.values())).bfloat16()])
     assert "too large throughout" in str(tally.objection)
 
 

@@ -54,8 +54,9 @@ def test_the_oracle_keeps_the_limits_of_the_cases_dtype(formula, dtype):
     snapshot = SpecRecord(spec=Spec.model_validate(spec), reference_source=source)
     harness = Harness(EnvironmentRecord(timeout_s=60, platform=InterpreterDevice().platform()), snapshot)
     drawn = DrawnCase(harness, harness.spec.workload_cases[0].model_copy(update={"ranges": {"x": "small"}}))
-    ((_, (expected,)),) = drawn.expectations()
-    torch.testing.assert_close(expected.truth, harness.reference.returned(drawn.inputs)[0].double(), rtol=0.02, atol=0)
+    torchs = harness.reference.returned(drawn.inputs)
+    ((_, _, (expected,)),) = drawn.expectations(torchs)
+    torch.testing.assert_close(expected.truth, torchs[0].double(), rtol=0.02, atol=0)
     assert drawn.case.ranges == {"x": "small"}
-    (tally,) = drawn.tally([torch.nn.functional.rms_norm(drawn.inputs["x"], [64], eps=0)], probed=True, thorough=True)
+    (tally,) = drawn.tally([torch.nn.functional.rms_norm(drawn.inputs["x"], [64], eps=0)])
     assert tally.objection

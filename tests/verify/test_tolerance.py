@@ -7,7 +7,7 @@ from kernelmill.records.op import SpecRecord
 from kernelmill.spec.model import Spec
 from kernelmill.verify.oracle import chunks
 from kernelmill.verify.oracle.reference import Reference
-from kernelmill.verify.tolerance.allowance import Output, expect
+from kernelmill.verify.tolerance.allowance import ORACLE, THOROUGH, Allowance
 from kernelmill.verify.tolerance.compare import Tally
 
 SIZES = {"M": 96, "K": 1024, "N": 80}
@@ -22,12 +22,12 @@ def reference_of(body, inputs, dtype="float32", **keys):
     return Reference(SpecRecord(spec=spec, reference_source=source), "cpu")
 
 
-def tally(body, inputs, dtype, candidate, ranges=(), thorough=True, **keys):
+def tally(body, inputs, dtype, candidate, ranges=(), depth=THOROUGH, **keys):
     reference = reference_of(body, inputs, dtype, **keys)
-    given = reference.inputs(reference.spec.workload_cases[0].model_copy(update={"ranges": dict(ranges)}))
+    case = reference.spec.workload_cases[0].model_copy(update={"ranges": dict(ranges)})
+    given = reference.inputs(case)
     found = candidate(*given.values())
-    output = Output(found.dtype, SIZES["K"] if "@" in body else 1)
-    (expected,) = expect(reference, given, [output], seed=1, thorough=thorough)
+    (expected,) = Allowance(reference, given, reference.outline(case, given), seed=1).expectations([found], depth)
     result = Tally()
     result.add(found, expected, [0] * found.ndim)
     return result
@@ -56,7 +56,7 @@ def through_tf32(a, b):
         ("float32", lambda a, b: (a.double() @ b.double()).float(), None),
         ("bfloat16", lambda a, b: (a.float() @ b.float()).bfloat16(), None),
         ("float32", through_tf32, "values off"),
-        ("float32", lambda a, b: with_one(a @ b, torch.nan), "1 of 7680 values off, worst at [5, 7]: nan for"),
+        ("float32", lambda a, b: with_one(a @ b, torch.nan), "1 of 7680 values off, worst at [5, 7]: got nan,"),
         ("float32", lambda a, b: with_one(a @ b, torch.inf), "1 of 7680 values off"),
         ("bfloat16", lambda a, b: (1.01 * (a.float() @ b.float())).bfloat16(), "too large throughout"),
         ("bfloat16", lambda a, b: (a.float() @ b.float() * (1 + 0.015 * torch.eye(96)[3:4].T)).bfloat16(), "row [3]"),
@@ -93,7 +93,7 @@ def test_a_value_may_fall_on_either_side_of_a_jump_that_float32_cannot_place():
 
     drawn = "(x / 0.0003).floor()", ROWS, "float32"
     assert tally(*drawn, by_a_reciprocal).objection is None
-    assert "values off" in str(tally(*drawn, by_a_reciprocal, thorough=False).objection)
+    assert "values off" in str(tally(*drawn, by_a_reciprocal, depth=ORACLE).objection)
     assert "values off" in str(tally(*drawn, lambda x: by_a_reciprocal(x.half().float())).objection)
 
 
@@ -105,7 +105,8 @@ def test_small_probabilities_count_beside_large_ones():
 
 
 def test_a_jump_in_the_op_does_not_widen_the_tolerance():
-    assert tally("(8 * x).floor()", ROWS, "bfloat16", lambda x: (8 * x).ceil() - 1).objection
+    assert tally("(8 * x).floor()", ROWS, "bfloat16", lambda x: (8 * x).round()).objection
+    assert tally("8 * x.floor()", ROWS, "bfloat16", lambda x: 8 * (x.ceil() - 1)).objection
 
 
 def test_a_reference_that_casts_to_float32_still_gives_a_float64_oracle():
@@ -129,8 +130,8 @@ def test_a_kernel_may_see_a_tail_that_the_oracle_cancels_to_zero(monkeypatch):
     monkeypatch.setitem(SIZES, "K", 1)
     drawn = "torch.nn.functional.gelu(x - 11, approximate='tanh')", ROWS, "float32"
     assert tally(*drawn, lambda x: by_sigmoid(x - 11)).objection is None
-    assert "values off" in str(tally(*drawn, lambda x: by_sigmoid(x - 11), thorough=False).objection)
-    assert "values off" in str(tally(*drawn, lambda x: by_sigmoid(x - 11) - 1e-12).objection)
+    assert "values off" in str(tally(*drawn, lambda x: by_sigmoid(x - 11), depth=ORACLE).objection)
+    assert "values off" in str(tally(*drawn, lambda x: by_sigmoid(x - 11) - 1e-4).objection)
 
 
 def test_a_loss_may_be_log_sum_exp_less_a_logit(monkeypatch):

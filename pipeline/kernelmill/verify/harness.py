@@ -150,8 +150,14 @@ class Harness:
             return worker.ask(self.blank_staging(case).request("compile")).compiled
 
     def try_far_end(self, worker: Worker, case: Case) -> None:
+        staging = self.blank_staging(case)
+        for name, within in case.ranges.items():
+            if within == "highest" and (
+                bounds := self.spec.tensors[name].bounds_at(self.spec.bindings(case), case.dtype)
+            ):
+                staging.arguments[name] = staging.arguments[name].model_copy(update={"value": bounds[1]})
         with self.naming(case, "far_end"):
-            worker.ask(self.blank_staging(case).request("far_end"))
+            worker.ask(staging.request("far_end"))
 
     def blank_staging(self, case: Case) -> Staging:
         """Where the case's arguments would lie, with no memory behind them."""

@@ -195,7 +195,11 @@ class _Host:
             return Reply(trace=self._trace.finish())
 
     def far_end(self, request: Invoke) -> Reply:
-        far_end.probe(self._bind(request.arguments, self._inputs(request)))
+        inputs = self._inputs(request)
+        for given in request.arguments:
+            if given.slot and isinstance(given.value, int):
+                inputs[given.name].fill_(given.value)
+        far_end.probe(self._bind(request.arguments, inputs))
         return Reply()
 
     def prepare(self, load: Load) -> Reply:

@@ -51,7 +51,7 @@ class Argument(Model):
     keyword: bool = False
     mutated: bool = False
     slot: Slot | None = None
-    value: JsonValue = None
+    value: JsonValue = None  # with a slot that has no memory behind it: what to fill the tensor with
 
 
 class Shared(Model):

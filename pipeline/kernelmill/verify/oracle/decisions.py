@@ -59,7 +59,7 @@ class Collision:
     def prefer(self, scores: torch.Tensor) -> torch.Tensor:
         """The winners, if the highest score wins, and the last among equals."""
         groups, own = self.places.unique(return_inverse=True)[1], torch.arange(len(scores), device=scores.device)
-        scores = scores.double().nan_to_num()
+        scores = scores.double().nan_to_num(-torch.inf)
         best = torch.empty_like(scores).scatter_reduce_(0, groups, scores, "amax", include_self=False)[groups]
         last = torch.empty_like(own).scatter_reduce_(0, groups, own * (scores == best), "amax", include_self=False)
         return last[groups]

@@ -71,7 +71,7 @@ class Disturbance:
         for at, tensor in enumerate(tensors_in(result)):
             parts = torch.view_as_real(tensor) if tensor.is_complex() and not tensor.is_conj() else tensor
             if parts.dtype == torch.float64 and parts.layout == torch.strided:
-                size = self.noise * (finite_sizes(parts) * _growth(call, tensor) + (0 if at else extra))
+                size = self.noise * (finite_sizes(parts) * _growth(call, tensor)).clamp(min=0 if at else extra)
                 size = size if squares is None else size + self.gain * _FP8_CORES * squares.sqrt()
                 parts.add_(size * self._normal(parts))
         return result
@@ -124,5 +124,5 @@ def _growth(call: Call, result: torch.Tensor) -> float:
 
 
 def _chain(terms: float) -> float:
-    """A sum may be taken term by term."""
-    return max(math.sqrt(min(terms, _LONGEST_CHAIN)) / 4, 1)
+    """The typical error of a sum that is taken term by term."""
+    return max(math.sqrt(min(terms, _LONGEST_CHAIN)) / 8, 1)

@@ -19,7 +19,7 @@ from kernelmill.verify.oracle.reference import Inputs, Outline, Reference, is_fl
 from kernelmill.verify.oracle.widening import Widening
 from kernelmill.verify.tolerance.compare import NOISE_LIMIT, Expectation
 from kernelmill.verify.tolerance.spread import NUDGE, PUSH, Spread
-from kernelmill.verify.tolerance.ties import Ties
+from kernelmill.verify.tolerance.ties import FAR, Ties
 
 CLEAR_PASS = 0.3  # of the allowance; a correctly rounded half-precision result uses a sixth
 
@@ -160,6 +160,7 @@ class Allowance:
             is_same = own.values.shape == other.values.shape
             if isinstance(own, Selection) and is_same and is_float(own.values) and not own.values.equal(other.values):
                 moved = (limit * finite_sizes(other.values - own.values)).clamp(min=torch.finfo(torch.float32).tiny)
+                moved.masked_fill_(own.values.isfinite() & ~other.values.isfinite(), FAR)  # it has overflowed
                 own.slack = moved.maximum(torch.as_tensor(own.slack, device=moved.device))
         return results
 

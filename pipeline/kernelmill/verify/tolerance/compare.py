@@ -1,6 +1,6 @@
 """Holds one output against its expectation, a chunk at a time. Each repro script gets a copy of this module."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,26 +12,36 @@ NOISE_LIMIT = 16
 ROUNDING_LIMIT = 6
 MEAN_ROUNDING_LIMIT = 2
 SIGNED_ROUNDING_LIMIT = 1
-ROW_SLACK = 1.75  # on those two, for one row: its elements may share a rounded factor
+SHARED_LIMIT = 2
+ROW_SLACK = 1.75  # on the limits of a mean, for one row: its elements may share a rounded factor
 
 _FEWEST_FOR_A_MEAN = 64
 
 
 @dataclass(frozen=True)
 class Expectation:
-    """One output's truth in float64, with the two units of its allowance."""
+    """One output's truth in float64, with the units of its allowance."""
 
     truth: torch.Tensor
-    rounding: torch.Tensor  # by element
-    noise: torch.Tensor  # by row, or by element
-    shared: torch.Tensor  # by element: an error that its whole row may have, which a mean does not even out
+    noise: torch.Tensor  # of float32 arithmetic, by row or by element
+    rounding: torch.Tensor  # of the result to its dtype, by element
+    spread: torch.Tensor  # that 16-bit roundings on the way cause, by element
+    shared_in_row: torch.Tensor  # the share of that which a mean over a row does not even out
+    shared_in_all: torch.Tensor  # likewise for a mean over the output
     span: tuple[torch.Tensor, torch.Tensor] | None = None  # where the result jumps, any truth between these is right
     free: torch.Tensor | None = None  # where any value is
     nans: torch.Tensor | None = None  # in one of these places, of any output, a planted NaN has to show
 
-    def allowance(self, roundings: float = ROUNDING_LIMIT) -> torch.Tensor:
-        """Fewer roundings than the limit stand for a mean error."""
-        return roundings * self.rounding + NOISE_LIMIT * self.noise + (0 < roundings < ROUNDING_LIMIT) * self.shared
+    def allowance(self) -> torch.Tensor:
+        return NOISE_LIMIT * self.noise + ROUNDING_LIMIT * self.rounding.maximum(self.spread)
+
+    def mean_allowance(self) -> torch.Tensor:
+        spread = self.spread * (1 + self.shared_in_row / 2)
+        return NOISE_LIMIT * self.noise + MEAN_ROUNDING_LIMIT * self.rounding.maximum(spread)
+
+    def bias_allowance(self, shared: torch.Tensor) -> torch.Tensor:
+        narrow = torch.maximum(SIGNED_ROUNDING_LIMIT * self.rounding, SHARED_LIMIT * shared * self.spread)
+        return NOISE_LIMIT * self.noise + narrow
 
     def nearest_to(self, found: torch.Tensor) -> "Expectation":
         """With the one truth that suits the answer best."""
@@ -40,7 +50,7 @@ class Expectation:
             truth = theirs.clamp(*self.span).where(~(theirs.isnan() | truth.isnan()), truth)
         if self.free is not None:
             truth = theirs.where(self.free, truth)
-        return Expectation(truth, self.rounding, self.noise, self.shared)
+        return replace(self, truth=truth, span=None, free=None)
 
     def at(self, places: torch.Tensor) -> "Expectation":
         """Of some elements, by their indices into the flattened truth."""
@@ -48,7 +58,8 @@ class Expectation:
         def pick(part: torch.Tensor) -> torch.Tensor:
             return part.expand_as(self.truth).take(places) if part.ndim else part
 
-        return Expectation(self.truth.take(places), pick(self.rounding), pick(self.noise), pick(self.shared))
+        units = self.noise, self.rounding, self.spread, self.shared_in_row, self.shared_in_all
+        return Expectation(self.truth.take(places), *map(pick, units))
 
 
 @dataclass
@@ -110,7 +121,7 @@ class Tally:
         self.hidden_nan = Failure("nan-lost", count=int(nans.sum()), place=place, got=got, expected=torch.nan)
 
     def _weigh(self, found: torch.Tensor, expected: Expectation) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Each element's error as a share of what is allowed: for one element, for the mean, for the signed mean."""
+        """Each element's error as a share of what is allowed: for one element, for a mean, for a row's bias."""
         truth = expected.truth
         unwritten = (bits(found) == -1) & ~truth.isnan()
         # At the end of its dtype a result may overflow by a rounding, or be held at the largest value.
@@ -121,11 +132,14 @@ class Tally:
         # Counted from the correctly rounded result, whose own error need not average out.
         drift = (found - rounded).where(counts, 0.0)
         # Beside a tie either neighbour is the rounding of a right value, and a row may hold just that value.
-        is_tie = error <= drift.abs() / 2 + expected.allowance(0)
+        is_tie = error <= drift.abs() / 2 + NOISE_LIMIT * expected.noise
         drift = drift.where(~is_tie, error.minimum(drift.abs()).copysign(drift))
-        mean = (error / expected.allowance(MEAN_ROUNDING_LIMIT)).where(counts, 0.0)
-        signed = (drift * truth.sign() / expected.allowance(SIGNED_ROUNDING_LIMIT)).where(counts, 0.0)
-        sums = torch.stack([unwritten.sum(), mean.sum(), signed.nansum()]).tolist()
+        mean = (error / expected.mean_allowance()).where(counts, 0.0)
+        bias, signed = (
+            (drift * truth.sign() / expected.bias_allowance(shared)).where(counts, 0.0)
+            for shared in (expected.shared_in_all, expected.shared_in_row)
+        )
+        sums = torch.stack([unwritten.sum(), mean.sum(), bias.nansum()]).tolist()
         self._unwritten += int(sums[0])
         self._mean += sums[1]
         self._signed += sums[2]

@@ -24,14 +24,16 @@ class PlantedNan:
         before = reference.oracle(self.clean)
         if [truth.shape for truth in before] != [truth.shape for truth in allowance.truths]:
             return NanRule(frees_floats=True, frees_integers=True)
-        arisen = [truth.isnan() & ~clean.isnan() for truth, clean in zip(allowance.truths, before, strict=True)]
+        earlier = [truth.isnan() for truth in before]
         is_undefined = allowance.facts.overflows  # it has cast the NaN to an integer
         frees_integers = is_undefined or allowance.facts.decides_on_nan
-        if not any(bool(places.any()) for places in arisen):
+        if not any(bool((truth.isnan() & ~nans).any()) for truth, nans in zip(allowance.truths, earlier, strict=True)):
             return NanRule(frees_floats=is_undefined, frees_integers=frees_integers)
-        if not self._matters(reference, before):  # the reference masks by multiplying
+        torchs = reference.returned(self.clean | {self.name: with_value(self.clean[self.name], self.places, torch.nan)})
+        is_lost_by_torch = not any(bool((own.isnan() & ~nans).any()) for own, nans in zip(torchs, earlier, strict=True))
+        if is_lost_by_torch or not self._matters(reference, before):  # if not, the reference masks by multiplying
             return NanRule(frees_floats=True, frees_integers=True)
-        return NanRule(frees_floats=True, frees_integers=frees_integers, arisen=arisen)
+        return NanRule(frees_floats=True, frees_integers=frees_integers, earlier=earlier)
 
     def _matters(self, reference: Reference, before: list[torch.Tensor]) -> bool:
         """Whether a finite value in its place could change the result."""
@@ -50,12 +52,15 @@ class PlantedNan:
 class NanRule:
     frees_floats: bool
     frees_integers: bool
-    arisen: list[torch.Tensor] | None = None  # by output: the kernel has to show the NaN in one of these places
+    earlier: list[torch.Tensor] | None = None  # if the NaN has to show: by output, those that are there without it
 
     def applied(self, expectations: list[Expectation], dtypes: list[torch.dtype]) -> list[Expectation]:
         changed = []
         for at, (expected, dtype) in enumerate(zip(expectations, dtypes, strict=True)):
             if self.frees_floats if dtype.is_floating_point else self.frees_integers:
                 expected = replace(expected, free=torch.ones_like(expected.truth, dtype=torch.bool))
-            changed.append(replace(expected, nans=self.arisen[at]) if self.arisen else expected)
+            if self.earlier:  # but not where a tie may keep it out
+                lowest = expected.span[0] if expected.span else expected.truth
+                expected = replace(expected, nans=lowest.isnan() & ~self.earlier[at])
+            changed.append(expected)
         return changed

@@ -13,7 +13,6 @@ NUDGE = 2.0**-30  # small enough for any op to be linear; its effect is scaled u
 PUSH = 2.0**-16
 
 _NONLINEARITY_LIMIT = 2  # a right answer may lie just where the furthest push did
-_SHARED_LIMIT = 4  # for an error that a whole row has in common, so that a mean evens nothing out
 
 
 class Spread:
@@ -22,7 +21,7 @@ class Spread:
     def __init__(self, truth: torch.Tensor, dtype: torch.dtype, *, on_fp8_cores: bool) -> None:
         self._truth, self._dtype = truth, dtype
         self._nothing = torch.zeros((), dtype=torch.float64, device=truth.device)
-        self._noise = self._narrow = self._signed = self._unsigned = self._rounding = self._nothing
+        self._noise = self._narrow = self._shared_in_row = self._shared_in_all = self._rounding = self._nothing
         self._free: torch.Tensor | None = None
         self.is_smooth = dtype.is_floating_point and dtype.itemsize > 1 and bool(truth.numel())
         if not self.is_smooth:
@@ -53,8 +52,9 @@ class Spread:
         self.add_overflows(result)
         error = (result - self._truth).nan_to_num_(nan=0.0, posinf=0.0, neginf=0.0)
         self._narrow = self._narrow.maximum(error.abs())
-        self._signed = self._signed + (error * self._truth.sign()).nansum(-1, keepdim=True).square()
-        self._unsigned = self._unsigned + error.abs().sum(-1, keepdim=True).square()
+        shared = (error * self._truth.sign()).nansum(-1, keepdim=True) / error.abs().sum(-1, keepdim=True)
+        self._shared_in_row = self._shared_in_row.fmax(shared.abs())
+        self._shared_in_all = self._shared_in_all.fmax(shared.nanmean().abs())
 
     def add_torchs(self, result: torch.Tensor, *, is_narrow: bool) -> None:
         """`is_narrow` if it may have rounded to 16 bits on the way."""
@@ -75,12 +75,9 @@ class Spread:
             self._free = lost if self._free is None else self._free | lost
 
     def expectation(self) -> Expectation:
-        rounding, shared = self._rounding, self._nothing
-        if self._narrow.any():
-            narrow = self._narrow.maximum(_typical(self._narrow))
-            in_common = (self._signed / self._unsigned).sqrt().nan_to_num(nan=0.0)
-            rounding, shared = rounding.maximum(narrow), _SHARED_LIMIT * in_common * narrow
-        return Expectation(self._truth, rounding, self._noise, shared, free=self._free)
+        spread = self._narrow.maximum(_typical(self._narrow)) if self._narrow.any() else self._nothing
+        shares = self._shared_in_row, self._shared_in_all
+        return Expectation(self._truth, self._noise, self._rounding, spread, *shares, free=self._free)
 
 
 def _row_max(values: torch.Tensor) -> torch.Tensor:

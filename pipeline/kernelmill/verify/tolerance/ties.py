@@ -9,7 +9,7 @@ import torch
 from kernelmill.verify.oracle.decisions import Choice, Chooser, Collision, Selection
 
 _HAIR = 2.0**-30  # parts equal values, and no two that float32 tells apart
-_FAR = 1e300
+FAR = 1e300
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,9 @@ class Ties:
             shown = self._shown.get(number) if is_same else None
             if isinstance(choice, Collision):
                 if shown:
-                    return choice.prefer(-(choice.values.double() - shown.values[choice.places]).abs())
+                    offered, held = choice.values.double(), shown.values[choice.places]
+                    is_held = (offered == held) | (offered.isnan() & held.isnan())
+                    return choice.prefer(-(offered - held).abs().nan_to_num(FAR, FAR).where(~is_held, 0))
                 return None if way is None else choice.prefer(choice.values.double() * (-1) ** way)
             choice.slack = known.slack if is_same and isinstance(known, Selection) else 0.0
             if choice.is_open and shown:
@@ -105,13 +107,13 @@ def _followed(selection: Selection, shown: _Shown) -> torch.Tensor:
 
 
 def _broken(selection: Selection, way: int) -> torch.Tensor:
-    values = selection.values.double().nan_to_num(torch.nan, _FAR, -_FAR)
+    values = selection.values.double().nan_to_num(torch.nan, FAR, -FAR)
     if way < 2:
         lean = torch.linspace(-1, 1, values.shape[-1], dtype=torch.float64, device=values.device) * (-1) ** way
     else:
         generator = torch.Generator(values.device).manual_seed(way)
         lean = 2 * torch.rand(values.shape, generator=generator, dtype=torch.float64, device=values.device) - 1
-    hair = values.abs() * _HAIR + 1 / _FAR if selection.values.is_floating_point() else 0.25
+    hair = values.abs() * _HAIR + 1 / FAR if selection.values.is_floating_point() else 0.25
     return selection.order_of(values + (selection.slack + hair) * lean)
 
 

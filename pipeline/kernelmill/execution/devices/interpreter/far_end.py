@@ -1,6 +1,6 @@
 """Runs only the far end of a launch, over memory that is never filled, to find offsets that overflow 32 bits.
 
-The values mean nothing here, so only one thing counts: an access about 2^31 elements before its tensor.
+The values mean nothing here, so only one thing counts: an access up to 2^31 elements before its tensor.
 """
 
 import itertools
@@ -78,6 +78,6 @@ def probe(call: Callable[[], object]) -> None:
             call()
     except Exception as error:
         root = root_of(error)
-        if isinstance(root, OutOfBounds) and abs(root.index + 2**31) < 2**28:
+        if isinstance(root, OutOfBounds) and -(2**31) - 2**28 < root.index < -(2**30):
             raise
         raise OutOfTime(str(root).partition("\n")[0]) from None
