@@ -25,7 +25,7 @@ def bridge_callbacks(pretence: Callable[[], AbstractContextManager[Any]]) -> Non
     def _register(original: Hook, library: Any, op_name: Any, fn: Hook, dispatch_key: str = "", **options: Any) -> None:
         """An op's body for CUDA serves the CPU, in place of any that it has for the CPU."""
         key, op = dispatch_key or library.dispatch_key, (library.ns, str(op_name).rpartition("::")[2])
-        if library.ns in ("aten", "prims") or key == "Meta" or fn is torch.library.fallthrough_kernel:
+        if library.ns in ("aten", "prims") or key == "Meta" or _is_torchs_own(fn):
             original(library, op_name, fn, dispatch_key, **options)
         elif key == "CUDA":
             for_cuda.add(op)
@@ -39,3 +39,10 @@ def bridge_callbacks(pretence: Callable[[], AbstractContextManager[Any]]) -> Non
 
     for module in torch.library, torch._library.triton:
         around(module, "wrap_triton")(wrap)
+
+
+def _is_torchs_own(body: Hook) -> bool:
+    """Torch defines ops as it imports its parts. What `torch._library` wraps may be anyone's."""
+    module = str(getattr(body, "__module__", None))
+    is_wrapper = module.startswith(("torch._library", "torch.library"))
+    return body is torch.library.fallthrough_kernel or (module.startswith("torch.") and not is_wrapper)

@@ -43,6 +43,10 @@ _NOTHING, _ANYWHERE = _Allocation("nothing", 0, 0), _Allocation("memory", 4096, 
 moved_bytes = 0
 observers: list[Callable[[Access], None]] = []  # told of each access once it is made, in a grid of several programs
 _allocations: list[_Allocation] = []
+# A kernel's first grid shows which arguments it writes. Describing its reads of the others would only cost time.
+_written_by: dict[Any, set[str]] = {}
+_written: set[str] = set()  # by the kernel that is running
+_only_read: set[int] = set()  # where those others start
 
 
 def install() -> None:
@@ -51,8 +55,13 @@ def install() -> None:
 
     @around(interpreter.GridExecutor, "_init_args_hst")
     def _launch(_: Hook, launch: Any, args: Any, kwargs: Any) -> Any:
+        global _written
         named = [*zip(launch.arg_names, args, strict=False), *kwargs.items()]
         _allocations[:] = [found for name, value in named for found in _allocations_of(name, value)]
+        _only_read.clear()
+        if _written := _written_by.setdefault(launch.fn.__code__, set()):
+            _only_read.update(each.start for each in _allocations)
+            _only_read.difference_update(each.start for each in _allocations if each.name in _written)
         return args, kwargs
 
     is_atomic = False
@@ -125,14 +134,17 @@ def _checked(kind: Kind, pointers: Any, mask: Any, trips: int = 1) -> Access | N
     width = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
     low, high = int(places.min()), int(places.max()) + width
     moved_bytes += trips * min(places.size * width, high - low)  # lanes that share an address count once
-    if not any(allocation.start <= low and high <= allocation.end for allocation in _allocations):
+    own = next((each for each in _allocations if each.start <= low and high <= each.end), _NOTHING)
+    if own is _NOTHING:
         _refuse_strays(_VERBS[kind], places, width, low)
     builder = interpreter.interpreter_builder
-    if not observers or builder.grid_dim == (1, 1, 1):
+    if (kind == "read" and own.start in _only_read) or not observers or builder.grid_dim == (1, 1, 1):
         return None
     access = Access(kind, places, width, low, high, builder.grid_idx, _kernel_stack())
     if kind in ("write", "update"):
         access.before = access.bits()
+        _written.add(own.name)
+        _only_read.discard(own.start)
     return access
 
 

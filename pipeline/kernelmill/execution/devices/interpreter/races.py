@@ -3,7 +3,6 @@
 They race if they touch one address, one of them changes it with a plain store, and nothing orders the two.
 """
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,7 @@ from kernelmill.execution.devices.interpreter.conflicts import Conflict, first_c
 from kernelmill.execution.devices.interpreter.memory import element_at, observers
 from kernelmill.execution.devices.patching import Hook, around
 
-# The log ends when it holds this much. Past half of the lanes, it takes no reads from outside the written span.
-_MOST_ACCESSES, _MOST_LANES = 2**16, 2**23
+_MOST_ACCESSES, _MOST_LANES = 2**16, 2**22  # the rest of a longer launch is not looked at
 _VERBS = {"read": "reads it", "peek": "reads it", "write": "writes it", "update": "updates it atomically"}
 
 writes_may_collide = False  # whether any program's value will do at an address that none of them reads
@@ -31,22 +29,12 @@ class _Log:
 
     def clear(self) -> None:
         self.accesses: list[Access] = []
-        self._lanes, self._is_full = 0, False
-        self._low, self._high = math.inf, 0
+        self._lanes = 0
 
     def add(self, access: Access) -> None:
-        if self._is_full:
-            return
-        if access.kind == "write":
-            self._low, self._high = min(self._low, access.low), max(self._high, access.high)
-        elif self._lanes > _MOST_LANES / 2 and self._is_elsewhere(access):
-            return
-        self.accesses.append(access)
-        self._lanes += len(access.places)
-        self._is_full = self._lanes > _MOST_LANES or len(self.accesses) == _MOST_ACCESSES
-
-    def _is_elsewhere(self, access: Access) -> bool:
-        return access.kind == "read" and (access.high <= self._low or self._high <= access.low) and not access.waits
+        if self._lanes < _MOST_LANES and len(self.accesses) < _MOST_ACCESSES:
+            self.accesses.append(access)
+            self._lanes += len(access.places)
 
 
 def install() -> None:

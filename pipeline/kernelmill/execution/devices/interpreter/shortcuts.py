@@ -17,10 +17,23 @@ def install() -> None:
     builder = interpreter.interpreter_builder
     if not builder.options.debug:  # it works out whether each integer operation overflows, and then asserts nothing
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    _skip_needless_checks()
     _remember_types()
     _remember_broadcasts()
     _remember_new_axes()
     _remember_operands_that_need_no_cast()
+
+
+def _skip_needless_checks() -> None:
+    """Both come with every operation, so even the cost of `around` would show."""
+    unwrap, bare = tl.core._unwrap_if_constexpr, {tl.tensor, int, bool, str, type(None)}
+    tl.core._unwrap_if_constexpr = lambda value: value if type(value) in bare else unwrap(value)
+
+    def hold(handle: Any, data: Any, dtype: Any) -> None:
+        """The interpreter checks here that its own result is no wider than its type."""
+        handle.data, handle.dtype, handle.attr = data, dtype, {}
+
+    interpreter.TensorHandle.__init__ = hold
 
 
 def _remember_types() -> None:
