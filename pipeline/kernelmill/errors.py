@@ -49,6 +49,7 @@ class KernelFault(Exception):
         self.detail = detail
         self.transient = transient  # a busy machine could have caused it, so it has to happen twice
         self.in_repeat = False  # the first call of its case was right
+        self.evidence: Any = None  # for a repro script: what was expected where its values are wrong
 
     def note(self, **fields: Any) -> None:
         self.failure = replace(self.failure, **fields)

@@ -111,7 +111,9 @@ CIRCUMSTANCES = {
     "far_end": "an offset overflows 32 bits",
 }
 # Where several topics fit a failure, the earliest here is the most useful.
-_TOPICS = ("large-offsets", "streams", "strides", "out-of-bounds", "autotune", "unwritten", "masked-lanes", "precision")
+_TOPICS = (
+    "large-offsets", "streams", "strides", "out-of-bounds", "autotune", "unwritten", "nan", "masked-lanes", "precision"
+)  # fmt: skip
 _TOPIC_OF = {"far_end": "large-offsets", "late": "streams", "config": "autotune", "next_config": "autotune"}
 
 

@@ -4,7 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from kernelmill.api.call import UsersCall
 from kernelmill.api.derive import Derivation
+from kernelmill.errors import UsageError
+from library.harnesses import harness_of
 
 r = torch.randn
 
@@ -46,19 +49,73 @@ def test_limits_values_and_changed_inputs_come_from_the_reference():
     assert derived(torch.Tensor.add_, x=r(9), y=r(9)).content["mutates"] == ["x"]
 
 
-def test_indices_are_drawn_but_offsets_stay_as_they_are():
-    loss = derived(F.cross_entropy, logits=r(6, 10), target=torch.tensor([9, 0, 3, 3, 1, 7]))
-    assert loss.content["inputs"]["target"]["values"] == {"index": "N"}
-    spans = derived(lambda x, ends: x.cumsum(0)[ends - 1], x=r(10), ends=torch.tensor([2, 5, 10]))
-    assert spans.kept == ["ends"] and not spans.axes
+def pooled(x, lengths):
+    return (x * (torch.arange(x.shape[1], device=x.device) < lengths[:, None])).sum(1) / lengths
 
 
-def test_an_index_is_bound_by_the_axis_that_it_indexes_and_lengths_are_no_indices():
-    table = derived(F.embedding, ids=torch.tensor([[40, 3, 49], [0, 7, 7]]), weight=r(1000, 64))
-    assert table.content["inputs"]["ids"]["values"] == {"index": table.content["inputs"]["weight"]["shape"][0]}
+def paged(cache, table, lengths):
+    return torch.stack([cache[pages].flatten()[:n].sum() for pages, n in zip(table, lengths.tolist(), strict=True)])
 
-    def pooled(x, lengths):
-        return (x * (torch.arange(x.shape[1], device=x.device) < lengths[:, None])[..., None]).sum(1)
 
-    assert derived(pooled, x=r(4, 16, 64), lengths=torch.tensor([16, 3, 9, 12])).kept == ["lengths"]
-    assert derived(torch.nn.Embedding(50, 8), ids=torch.tensor([40, 3, 49])).kept == ["ids"]
+def append(cache, slots, new):
+    used = slots >= 0
+    cache[slots[used] // 16, slots[used] % 16] = new[used]
+
+
+def segments(x, offsets, longest=None):
+    return torch.stack([part.sum() for part in x.tensor_split(offsets[1:-1].tolist())])
+
+
+@pytest.mark.parametrize(
+    ("reference", "inputs", "expected"),
+    [
+        (F.cross_entropy, [r(6, 10), [9, 0, 3, 3, 1, 7]], [{"index": "N"}]),
+        (F.cross_entropy, [r(4, 10), [9, -100, 3, 3]], [{"index": "N", "also": [-100]}]),
+        (torch.nn.Embedding(50, 8), [[40, 3, 49]], [{"index": 50}]),
+        (pooled, [r(4, 16), [16, 3, 9, 12]], [{"range": [1, "N"]}]),
+        (lambda x, n: pooled(x, n + 1), [r(4, 16), [15, 3, 9, 12]], [{"index": "N"}]),
+        (paged, [r(9, 8), [[4, 0, 7], [1, 8, 2]], [20, 3]], [{"index": "B"}, {"range": [1, "H*N"]}]),
+        (append, [r(9, 16), [70, -1, 3], r(3)], [{"index": "16*M", "also": [-1], "unique": True}]),
+        (lambda x, at, y: x.index_add_(0, at, y), [r(9), [7, 1, 3], r(3)], [{"index": "M"}]),
+        (lambda x, at, y: x.index_add(0, at, y), [r(9), [1, 1, 3], r(3)], [{"index": "M", "sorted": True}]),
+        (lambda x, at: x.scatter(1, at[:, None], 0.0), [r(3, 9), [7, 1, 3]], [{"index": "N"}]),
+        (segments, [r(20), [0, 2, 5, 20]], [{"range": [0, "M"], "sorted": True}]),
+        # Drawn freely, these could break what the kernel relies on.
+        (segments, [r(20), [0, 9, 15, 20], 9], [None]),
+        (paged, [r(9, 8), [[4, 0, 7], [1, -1, -1]], [20, 3]], [None, None]),
+        (append, [r(9, 16), [70, 3, 3], r(3)], [None]),
+        (lambda x, a, b: pooled(x, b) - pooled(x, a), [r(3, 16), [4, 1, 2], [9, 16, 3]], [None, None]),
+        (lambda x, counts: x.repeat_interleave(counts), [r(3), [4, 1, 2]], [None]),
+    ],
+)
+def test_integers_are_drawn_as_far_as_the_example_shows_their_rules(reference, inputs, expected):
+    given = {f"x{at}": torch.tensor(value) if isinstance(value, list) else value for at, value in enumerate(inputs)}
+    found = derived(reference, **given)
+    integers = [name for name, value in zip(given, inputs, strict=True) if isinstance(value, list)]
+    assert [found.content["inputs"][name].get("values") for name in integers] == expected
+    assert (found.kept == integers and not found.axes) if None in expected else not found.kept
+
+
+def scaled(x, gain, bias):
+    return x * gain if bias is None else x * gain + bias
+
+
+def op_of(*args, spec=None):
+    return UsersCall(scaled, scaled, args, {}, spec).for_engine(harness_of("relu").environment)[0]
+
+
+@pytest.mark.parametrize(
+    ("x", "layout"), [(r(6, 3, 4, 8)[:, 1], "sliced in dimension -2"), (r(6, 4, 24)[..., :8], "sliced")]
+)
+def test_a_slice_of_a_fused_tensor_is_judged_with_its_gaps(x, layout):
+    op = op_of(x, 2.0, None)
+    assert (op.snapshot.spec.tensors["x"].layout, op.example.case.layouts["x"]) == ("rows", layout)
+
+
+def test_a_spec_can_vary_a_float_and_give_a_shape_to_what_the_example_leaves_out():
+    op = op_of(
+        r(6, 8), 2, None, spec={"inputs": {"gain": {"float": [0, 4]}, "bias": {"shape": ["N"], "optional": True}}}
+    )
+    assert repr(op.example.case.scalars) == "{'gain': 2.0}" and op.example.case.ranges["bias"] == "absent"
+    with pytest.raises(UsageError, match="add `optional: true`"):
+        op_of(r(6, 8), 2, None, spec={"inputs": {"bias": {"shape": ["N"]}}})

@@ -10,6 +10,10 @@ inputs:
   x: {shape: ["...", M, 2*N], values: logits, layout: contiguous}
   w: {shape: [M, N, 3], dtype: float32, layout: {order: [0, 2, 1]}}
   rows: {shape: [M], values: {index: N}}
+  slots: {shape: [M], dtype: int32, values: {index: 8*N, also: [-100], unique: true, sorted: true}}
+  lengths: {shape: [M], dtype: int32, values: {range: [1, N]}}
+  bias: {shape: [M, N], values: {range: [-0.5, 1e-3]}, layout: rows, finite: true, optional: true}
+  gain: {float: [1.0e-12, 1]}
   dim: -1
   eps: {choice: [1e-5, 0.01], keyword: true}
   P: {int: [0, 3]}

@@ -9,10 +9,27 @@ from support import ADD_SPEC, edited
 def test_reads_every_key_of_the_contract(load):
     spec = load(EVERY_KEY)
     first, second = spec.workload_cases
-    assert spec.shapes(first) == {"x": [2, 8, 32], "w": [8, 16, 3], "rows": [8]}
-    assert (first.scalars, first.dtype) == ({"eps": 0.01, "P": 0}, "bfloat16")
-    assert (second.scalars, second.dtype) == ({"eps": 1e-5, "P": 0}, "float16")
-    assert [tensor.dtype_in("float16") for tensor in spec.tensors.values()] == ["float16", "float32", "int64"]
+    assert list(spec.shapes(first).values()) == [[2, 8, 32], [8, 16, 3], [8], [8], [8], [8, 16]]
+    assert (first.scalars, first.dtype) == ({"gain": 1e-12, "eps": 0.01, "P": 0}, "bfloat16")
+    assert (second.scalars, second.dtype) == ({"gain": 1e-12, "eps": 1e-5, "P": 0}, "float16")
+    assert [tensor.dtype_in("float16") for tensor in spec.tensors.values()][:3] == ["float16", "float32", "int64"]
+    bounds = [tensor.bounds_at(first.sizes, "float16") for tensor in spec.tensors.values()]
+    assert bounds == [None, None, (0, 15), (0, 127), (1, 16), (-0.5, 1e-3)]
+
+
+@pytest.mark.parametrize("bounds", [[1e-12, 1e-2], [0, 1], [-3, 5], [-1e6, -1e-6], [2, 2], [0, 0], [-1e308, 1e308]])
+def test_a_floats_levels_begin_with_its_ends_and_stay_between_them(load, bounds):
+    given = load(edited(ADD_SPEC, "y: {shape: [N]}", f"y: {{float: {bounds}}}")).scalars["y"]
+    assert set(given.levels[:2]) == set(bounds) and all(map(given.allows, given.levels))
+
+
+@pytest.mark.parametrize("key", ["finite: true", "optional: true", "values: {index: N, unique: true}"])
+def test_a_specs_key_changes_with_a_new_key_but_not_with_its_default(load, key):
+    def key_of(text):
+        return SpecRecord(spec=load(edited(ADD_SPEC, "y: {shape: [N]}", f"y: {{shape: [N], {text}}}"))).key
+
+    assert key_of(key) != key_of(key.replace("true", "false"))
+    assert key_of("values: {index: N}, finite: false") == "6012679cece20c08"  # as in release 0.1
 
 
 def test_a_spec_survives_its_snapshot(load, tmp_path):
@@ -31,6 +48,42 @@ def test_a_spec_survives_its_snapshot(load, tmp_path):
         ("y: {shape: [N]}", 'y: {shape: [N, "..."]}', ':5: inputs.y: "..." can only lead a shape'),
         ("y: {shape: [N]}", "y: {shape: [N], layout: {order: [1]}}", ":5: inputs.y: order must name each"),
         ("y: {shape: [N]}", "y: {int: [3, 1]}", ":5: inputs.y.int: the range runs from 3 down to 1"),
+        ("y: {shape: [N]}", "y: {float: [3, 1]}", ":5: inputs.y.float: the range runs from 3.0 down to 1.0"),
+        ("y: {shape: [N]}", "y: {float: [0, inf]}", ":5: inputs.y.float item 2: should be a finite number"),
+        ("[N]}\ndtypes", "[N], values: {range: [1]}}\ndtypes", ":5: inputs.y.values.range item 2 is missing"),
+        ("[N]}\ndtypes", "[N], values: {range: [N, 1]}}\ndtypes", ":8: workload 1 leaves y no value"),
+        ("[N]}\ndtypes", "[N], values: {range: [1, S]}}\ndtypes", ":8: workload 1 gives no size for S"),
+        (
+            "[N]}\ndtypes",
+            "[N], values: {rnage: [1, N]}}\ndtypes",
+            ':5: unknown key "rnage" in inputs.y.values; did you',
+        ),
+        (
+            "[N]}\ndtypes",
+            "[N], values: {index: 9, unique: true}}\ndtypes",
+            ":8: workload 1 leaves y 9 indices for 3000",
+        ),
+        (
+            "[N]}\ndtypes",
+            "[N], values: {index: N, also: -100}}\ndtypes",
+            ":5: inputs.y.values.also: should be a valid list",
+        ),
+        (
+            "[N]}\ndtypes",
+            "[N], dtype: int32, values: {index: N, also: [3e9]}}\ndtypes",
+            ":5: inputs.y: also has 3000000000",
+        ),
+        (
+            "[N]}\ndtypes",
+            "[N], values: {range: [1, N], unique: true}}\ndtypes",
+            ':5: unknown key "unique" in inputs.y.values; it goes with "index"',
+        ),
+        (
+            "[N]}\ndtypes",
+            "[N], values: {index: N}, unique: true}\ndtypes",
+            ':5: unknown key "unique" in inputs.y; it belongs in values',
+        ),
+        ("[N]}\ndtypes", "[N], optional: true}\nmutates: [y]\ndtypes", ':6: mutates names "y", which is optional'),
         ("y: {shape: [N]}", "x: {shape: [N]}", ':5: "x" is given twice'),
         ("bfloat16]", "float17]", ":6: dtypes item 2: 'float17' is not a dtype; did you mean float16"),
         ("N: 3000,", "N: 3000, K: 4,", ':8: workload 1 names axis "K", but the inputs use N'),

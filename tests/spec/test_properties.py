@@ -79,7 +79,7 @@ def test_every_case_keeps_its_spec(content, seed, elements):
     assume(scaled_down(spec, spec.workload_cases[0], budget))  # else the op is refused before any case is drawn
     plan = schedule(spec, budget, seed)
     assert plan.generated
-    fitted = [*plan.generated, *plan.workloads.values()]
+    fitted = [*plan.generated, *plan.steps, *plan.special, *plan.workloads.values()]
     assert all(math.prod(shape) <= elements for case in fitted for shape in spec.shapes(case).values())
     (written,) = content["workloads"]
     low, high = content["inputs"]["P"]["int"]

@@ -38,7 +38,7 @@ def kernel(x_ptr, out_ptr, peak_ptr, n, stride_m, stride_n, eps, BLOCK: tl.const
     centred = tl.where(cols < n, x - tl.sum(x) / n, 0.0)
     variance = tl.sum(centred * centred) / n
     tl.store(out_ptr + row * n + cols, centred * tl.rsqrt(variance + eps), cols < n)
-    tl.store(peak_ptr + row, tl.argmax(tl.where(cols < n, x, float("-inf")), 0))
+    tl.store(peak_ptr + row, tl.argmax(tl.where(cols < n, tl.where(x == x, x, float("inf")), float("-inf")), 0))
 
 
 def solve(x, *, eps):

@@ -7,10 +7,11 @@ import yaml
 
 from kernelmill.execution.devices.base import Budget
 from kernelmill.spec.case import Case
+from kernelmill.spec.inputs import TensorInput
 from kernelmill.spec.loader import load_spec
 from kernelmill.spec.model import Spec
-from kernelmill.verify.cases import values
-from kernelmill.verify.cases.layouts import layouts_of
+from kernelmill.verify.cases.layouts import layouts_of, place
+from kernelmill.verify.cases.ranges import drawing_of, ranges_of, special_ranges_of
 from kernelmill.verify.cases.schedule import other_paths, schedule
 from kernelmill.verify.cases.sizes import cost, fits
 from support import CHECKOUT
@@ -76,7 +77,7 @@ def test_dtypes_ranges_and_layouts_meet_in_every_pair(seed):
     met = [
         (c.dtype, c.ranges.get("x", "unit"), c.layouts.get("x", "dense")) for c in schedule(spec, ROOMY, seed).generated
     ]
-    levels = [spec.dtypes, values.ranges_of(spec.tensors["x"]), layouts_of(spec, "x")]
+    levels = [spec.dtypes, ranges_of(spec.tensors["x"]), layouts_of(spec, "x")]
     for a, b in itertools.combinations(range(3), 2):
         assert {(case[a], case[b]) for case in met} == set(itertools.product(levels[a], levels[b]))
 
@@ -112,6 +113,73 @@ def test_a_huge_case_is_varied_by_each_choice_and_by_gaps_between_its_rows():
     assert paths == [(-1, {}), (0, {}), (None, {}), (-1, {"x": "sliced"})]
 
 
-def test_masked_logits_leave_every_row_a_finite_value():
-    logits = values.draw("logits", "masked", [500, 3], torch.bfloat16, torch.Generator().manual_seed(0))
+def drawn(keys, within, shape, dtype=torch.float32, seed=0):
+    tensor = TensorInput.model_validate({"shape": shape, **keys})
+    bounds = tensor.bounds_at({}, str(dtype).removeprefix("torch."))
+    return drawing_of(tensor, within, shape, dtype, bounds, seed).on("cpu")
+
+
+def test_masked_logits_leave_every_row_a_finite_value_and_the_first_only_near_its_end():
+    logits = drawn({"values": "logits"}, "masked", [500, 3], torch.bfloat16)
     assert logits.isinf().any() and logits.isfinite().any(-1).all()
+    assert drawn({"values": "logits"}, "masked", [1, 32000])[0, :31000].isinf().all()
+
+
+def test_integers_span_their_dtype():
+    assert len(drawn({}, "full", [4, 64], torch.uint8).unique()) == 256
+    assert [int(end) for end in drawn({}, "full", [5], torch.int32).aminmax()] == [-(2**31), 2**31 - 1]
+    assert drawn({"values": "positive"}, "full", [500], torch.int8).min() == 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_indices_have_both_ends_and_keep_their_promises(seed):
+    index = {"index": 50, "also": [-1, -100], "unique": True, "sorted": True}
+    plain, marked, only = (
+        drawn({"values": index}, within, [4, 10], torch.int32, seed) for within in ("unit", "marked", "all-marked")
+    )
+    assert len(plain.unique()) == 40 and (plain.min(), plain.max()) == (0, 49) and (plain.diff() > 0).all()
+    assert {-1, -100} < set(marked.unique().tolist()) and only.unique().tolist() == [-100, -1]
+    assert {0, 999} <= set(drawn({"values": {"index": 1000}}, "unit", [3], torch.int64, seed).tolist())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.int16, torch.uint8])
+@pytest.mark.parametrize("bounds", [(0.1, 100.3), (-7, -1.1), (-3, 1e9)])
+def test_a_range_is_kept_and_both_its_ends_turn_up(dtype, bounds):
+    tensor = TensorInput.model_validate({"shape": [], "values": {"range": bounds}})
+    name = str(dtype).removeprefix("torch.")
+    if tensor.objection({}, [], name):
+        assert (dtype, bounds[1]) == (torch.uint8, -1.1)
+        return
+    every = torch.arange(256**dtype.itemsize).to({1: torch.uint8, 2: torch.int16}[dtype.itemsize]).view(dtype).double()
+    held = every[(every >= bounds[0]) & (every <= bounds[1])]
+    for within in ranges_of(tensor) + special_ranges_of(tensor, name):
+        low, high = drawn({"values": {"range": bounds}}, within, [8, 9], dtype).double().aminmax()
+        assert (low, high) == (
+            held.max() if within == "highest" else held.min(),
+            held.min() if within == "lowest" else held.max(),
+        )
+
+
+def test_rows_keep_a_last_stride_of_one_while_each_other_stride_varies_alone():
+    spec = {"op": "op", "inputs": {"q": {"shape": ["T", "H", "D"], "layout": "rows"}}, "dtypes": ["float32"]}
+    spec = Spec.model_validate(spec | {"workloads": [{"T": 64, "H": 8, "D": 64}]})
+    used = {case.layouts["q"] for case in schedule(spec, ROOMY, 0).special if case.layouts}
+    strides = [place(spec.tensors["q"], [5, 4, 8], layout).strides for layout in used]
+    assert {last for *_, last in strides} == {1}
+    assert [48, 8, 1] in strides and [8, 40, 1] in strides and any(head % 8 for _, head, _ in strides)
+
+
+def test_each_axis_changes_alone_between_two_calls():
+    steps = schedule(library("matmul"), ROOMY, 0).steps
+    changed = [
+        [axis for axis in a.axes if a.axes[axis] != b.axes[axis]] for a, b in zip(steps[::2], steps[1::2], strict=True)
+    ]
+    assert changed == [["M"], ["K"], ["N"]]
+
+
+def test_an_index_takes_an_offset_past_2_to_the_31():
+    inputs = {"ids": {"shape": ["T"], "values": {"index": "V"}}, "table": {"shape": ["V", "D"]}}
+    keys = {"axes": {"V": {"max": 2**20}, "D": {"max": 4096}}, "workloads": [{"T": 8, "V": 64, "D": 64}]}
+    spec = Spec.model_validate({"op": "op", "inputs": inputs, "dtypes": ["float16"], **keys})
+    huge = [case for case in schedule(spec, ROOMY, 0).extremes if case.ranges == {"ids": "highest"}]
+    assert huge and all((case.axes["V"] - 1) * case.axes["D"] >= 2**31 for case in huge)

@@ -15,14 +15,16 @@ TINY = Budget(elements=2**13, volume=2**17, rows=40)
 
 INPUTS = {"x": {"shape": ["M", "N"]}, "y": {"shape": ["M", "N"]}, "w": {"shape": ["N", "N"]}}
 ELEMENTWISE = [
-    "t + y", "t - y", "t * y", "t * t", "t / (y.abs() + 0.5)", "3.3 * t - 0.1", "t.exp()", "t.abs().log1p()", "t.tanh()",
+    "t + y", "t - y", "t * y", "t * t", "t / (y.abs() + 0.5)", "3.3 * t - 0.1", "t.exp()", "t.abs().log1p()",
+    "t.tanh()",
     "t.sigmoid()", "t.sin()", "t.abs().sqrt()", "(t * t + 1e-5).rsqrt()", "F.gelu(t)", "F.silu(t)", "F.softplus(t)",
     "t.relu()", "t.clamp(-0.7, 0.3)", "t.where(t > 0.1, 0.01 * t)", "t.maximum(y.to(t.dtype))", "t.erf()",
     "t.lerp(y.to(t.dtype), 0.3)", "(4 * t).round()", "t.floor() + t", "t.sign() * y",
 ]  # fmt: skip
 REDUCTIONS = [
     "t - t.mean(-1, keepdim=True)", "t * t.square().mean(-1, keepdim=True).add(1e-6).rsqrt()", "t.softmax(-1)",
-    "t.log_softmax(-1)", "t - t.logsumexp(-1, keepdim=True)", "t + t.sum(0)", "t / t.abs().amax(-1, keepdim=True).add(1)",
+    "t.log_softmax(-1)", "t - t.logsumexp(-1, keepdim=True)", "t + t.sum(0)",
+    "t / t.abs().amax(-1, keepdim=True).add(1)",
     "F.layer_norm(t, t.shape[-1:])", "F.normalize(t, eps=1e-3)", "t.cumsum(-1)", "t * t.var(-1, False, True)",
     "t - t.max(-1, keepdim=True).values", "t.sort().values",
 ]  # fmt: skip

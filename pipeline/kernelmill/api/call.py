@@ -12,6 +12,7 @@ import torch
 from pydantic import ValidationError
 
 from kernelmill.api.derive import Derivation
+from kernelmill.authoring.derive.integers import KEYS
 from kernelmill.authoring.derive.naming import positional_names
 from kernelmill.engine.values import Op
 from kernelmill.errors import UsageError
@@ -19,13 +20,14 @@ from kernelmill.execution.shipping import Adapted, as_source
 from kernelmill.records.environment import EnvironmentRecord
 from kernelmill.records.op import SpecRecord
 from kernelmill.spec.binding import bind_shapes
-from kernelmill.spec.case import Case
+from kernelmill.spec.case import ABSENT, Case
 from kernelmill.spec.example import OWN_VALUES, Example
+from kernelmill.spec.inputs import FloatRange
 from kernelmill.spec.kernel import Kernel
 from kernelmill.spec.limits import TENSOR_BYTES
 from kernelmill.spec.loader import explain_refusal, read_keys, spec_file
 from kernelmill.spec.model import REFERENCE_FILE, Spec
-from kernelmill.verify.cases.layouts import DENSE, layouts_of
+from kernelmill.verify.cases.layouts import DENSE, layouts_of, place
 
 SpecLike = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -71,8 +73,8 @@ class UsersCall:
         self._inputs, self._spec = inputs, _merged(derived, inputs, keys)
         self._kept = [name for name in derived.kept if "values" not in keys.get("inputs", {}).get(name, {})]
         self.notes = [
-            f"{name} may be lengths, offsets or slots, so its values and all sizes stay the example's. "
-            "To vary them, give spec= the path of a spec that says how they are drawn."
+            f"No rule was found for the values of {name}, so they and all sizes stay the example's. "
+            f"To vary them, give a spec= that has each input's shape, and for {name} {KEYS}."
             for name in ([] if "make_inputs" in self._source else self._kept)
         ]
 
@@ -95,22 +97,18 @@ class UsersCall:
             if tensor.nbytes <= _MOST_SENT
         }
         torch.save(own, saved := io.BytesIO())
-        layouts = {
-            name: found
-            for name, tensor in derived.tensors.items()
-            if (found := _layout(tensor)) in layouts_of(self._spec, name)
-        }
+        layouts = {name: _layout(self._spec, name, tensor) for name, tensor in derived.tensors.items()}
+        absent = {name: ABSENT for name in self._spec.tensors if self._inputs[name] is None}
         case = _case_of(self._spec, self._inputs, derived.dtype)
-        case = case.model_copy(update={"ranges": dict.fromkeys(own, OWN_VALUES), "layouts": layouts})
+        case = case.model_copy(update={"ranges": dict.fromkeys(own, OWN_VALUES) | absent, "layouts": layouts})
         example = Example(case, saved.getvalue(), self._is_lenient)
         return Op(SpecRecord(spec=self._spec, reference_source=reference), environment, example), kernel
 
     def spec_without(self, case: Case) -> dict[str, Any]:
         """The keys that leave out what a failing case has and the example has not."""
         own = _case_of(self._spec, self._inputs, self._derived.dtype)
-        views = [
-            name for name, layout in case.layouts.items() if layout != DENSE and self._inputs[name].is_contiguous()
-        ]
+        dense = [name for name, tensor in self._derived.tensors.items() if tensor.is_contiguous()]
+        views = [name for name, layout in case.layouts.items() if layout != DENSE and name in dense]
         keys = {
             "inputs": {name: {"layout": "contiguous"} for name in views},
             "axes": {axis: {"max": own.axes[axis]} for axis, size in case.axes.items() if size > own.axes[axis]},
@@ -165,16 +163,16 @@ def _merged(derived: Derivation, inputs: Mapping[str, Any], keys: Mapping[str, A
     merged = dict(own["inputs"])
     for name, given in (keys.get("inputs") or {}).items():
         if name in derived.tensors and isinstance(given, Mapping):
-            merged[name] = (merged[name] if "shape" not in given else {"keyword": merged[name]["keyword"]}) | dict(
-                given
-            )
+            staying = ("keyword", "dtype") if "shape" in given else merged[name]
+            merged[name] = {key: value for key, value in merged[name].items() if key in staying} | dict(given)
         elif name in merged:
             merged[name] = {"keyword": merged[name]["keyword"]} | (
                 dict(given) if isinstance(given, Mapping) else {"value": given}
             )
         else:
             raise UsageError(f'spec names the input "{name}", but the example has {", ".join(merged)}')
-    renames = any("shape" in given for given in (keys.get("inputs") or {}).values() if isinstance(given, Mapping))
+    stated = [given for name, given in (keys.get("inputs") or {}).items() if name in derived.tensors]
+    renames = any("shape" in given for given in stated if isinstance(given, Mapping))
     axes = {} if renames else dict(own["axes"])
     for name, limits in (keys.get("axes") or {}).items():
         axes[name] = dict(limits) if "choice" in limits else axes.get(name, {}) | dict(limits)
@@ -198,18 +196,40 @@ def _merged(derived: Derivation, inputs: Mapping[str, Any], keys: Mapping[str, A
 
 
 def _case_of(spec: Spec, inputs: Mapping[str, Any], dtype: str) -> Case:
-    shapes = [(name, tensor.shape, inputs[name].shape) for name, tensor in spec.tensors.items()]
-    scalars = {name: inputs[name] for name in spec.scalars}
+    present = {name: tensor for name, tensor in spec.tensors.items() if inputs[name] is not None or not tensor.optional}
+    for name in (name for name in present if not isinstance(inputs[name], torch.Tensor)):
+        advice = "; add `optional: true` to it" * (inputs[name] is None)
+        raise UsageError(f"spec gives {name} a shape, but in the example it is {inputs[name]!r:.40}{advice}")
+    shapes = [(name, tensor.shape, inputs[name].shape) for name, tensor in present.items()]
+    scalars = {
+        name: float(inputs[name]) if isinstance(given, FloatRange) and type(inputs[name]) is int else inputs[name]
+        for name, given in spec.scalars.items()
+    }
     try:
         axes, batch = bind_shapes(shapes, dict.fromkeys(spec.limits, range(TENSOR_BYTES)), scalars)
-        sizes = {axis: axes[axis] for axis in spec.limits}
     except (ValueError, KeyError) as error:
         raise UsageError(f"the example does not fit the spec's shapes: {error}") from None
+    for axis in [axis for axis in spec.limits if axis not in axes]:  # a bound's own, or an absent input's
+        if not spec.workloads:
+            raise UsageError(
+                f"no tensor of the example has the axis {axis}: give spec the inputs' shapes with it, or `workloads`"
+            )
+        axes[axis] = spec.workload_cases[0].axes[axis]
+    sizes = {axis: axes[axis] for axis in spec.limits}
     return Case(axes=sizes, batch=batch, dtype=dtype, scalars={name: scalars[name] for name in spec.varying})
 
 
-def _layout(tensor: torch.Tensor) -> str:
-    """The one of the judge's that is nearest to the example's."""
+def _layout(spec: Spec, name: str, tensor: torch.Tensor) -> str:
+    """The one of the judge's that has the most of the example's gaps, and none that the example lacks."""
     if tensor.is_contiguous():
         return DENSE
-    return "broadcast" if not tensor.stride(0) else "sliced" if tensor.stride(-1) == 1 else "strided"
+    shape = list(tensor.shape)
+
+    def gaps(strides: Sequence[int]) -> set[tuple[int, bool]]:
+        """The dimensions that do not follow tightly on the next, and whether each is broadcast."""
+        tight = [*(size * step for size, step in zip(shape[1:], strides[1:], strict=True)), 1]
+        return {(at, not step) for at, step in enumerate(strides) if step != tight[at] and shape[at] > 1}
+
+    found = {layout: gaps(place(spec.tensors[name], shape, layout).strides) for layout in layouts_of(spec, name)}
+    fitting = [layout for layout in found if found[layout] <= gaps(tensor.stride())]
+    return max(fitting, key=lambda layout: len(found[layout]), default=DENSE)

@@ -8,9 +8,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kernelmill.api.axes import Axis, Change, Place, find_axes
+from kernelmill.api.axes import Axis, Change, find_axes
+from kernelmill.authoring.derive.calls import is_index
 from kernelmill.authoring.derive.draft import dtype_of, outputs_of
+from kernelmill.authoring.derive.integers import Sample, integer_values
 from kernelmill.errors import UsageError
+from kernelmill.spec.expression import evaluate
 from kernelmill.verify.behaviour import Draws
 
 Inputs = dict[str, Any]
@@ -40,19 +43,19 @@ class Derivation:
         mutates, self.is_random = self._watch_the_example()
         self.axes: dict[str, Axis] = find_axes(inputs, self._takes)
         structured = [name for name in self.tensors if self._is_structured(name)]
-        indices = {name: place for name in structured if not mutates and (place := self._indexed_by(name))}
-        self.kept = [name for name in structured if name not in indices]
-        self.axes = {} if self.kept else self.axes
+        integers = self._integer_values(structured)
+        self.kept = [name for name in structured if name not in integers]
+        if self.kept:
+            sizes = {name: axis.size for name, axis in self.axes.items()}
+            integers = {name: {"index": int(evaluate(found["index"], sizes))} for name, found in integers.items()}
+            self.axes = {}
         self._extents = {
             place: name if factor == 1 else f"{factor}*{name}"
             for name, axis in self.axes.items()
             for place, factor in axis.places.items()
         }
         self.following = [(name, at, axis) for (name, at), axis in self._extents.items() if name not in self.tensors]
-        values: dict[str, Any] = self._float_values() | {
-            name: {"index": self._extents.get((other, at), self.tensors[other].shape[at])}
-            for name, (other, at) in indices.items()
-        }
+        values: dict[str, Any] = self._float_values() | integers
         is_row_wise = any(
             all(any(name == own for own, _ in axis.places) for axis in self.axes.values()) for name in self.tensors
         )
@@ -70,10 +73,7 @@ class Derivation:
         found: dict[str, Any] = {"shape": [self._extents.get((name, at), size) for at, size in enumerate(tensor.shape)]}
         found |= {"values": values} if values else {}
         found |= {"dtype": dtype_of(tensor)} if dtype_of(tensor) != self.dtype or isinstance(values, dict) else {}
-        order = sorted(range(tensor.ndim), key=lambda at: -tensor.stride()[at])
-        return found | (
-            {"layout": {"order": order}} if not tensor.is_contiguous() and tensor.permute(order).is_contiguous() else {}
-        )
+        return found | ({"layout": layout} if (layout := _layout_of(tensor)) else {})
 
     def _largest(self, axis: Axis, is_row_wise: bool) -> int:
         """Beyond the example, since a kernel that is right only up to its block size should say so."""
@@ -87,7 +87,7 @@ class Derivation:
     def _watch_the_example(self) -> tuple[list[str], bool]:
         """The inputs that the reference changes, and whether it draws random numbers."""
         for self._device in "meta", None:
-            inputs, draws = self._resized({}), Draws()
+            inputs, draws = self._resized({}, self._device), Draws()
             before = {name: inputs[name]._version for name in self.tensors}
             try:
                 with draws, _NoPointers():
@@ -104,11 +104,12 @@ class Derivation:
 
     def _takes(self, change: Change) -> bool:
         with contextlib.suppress(Exception):
-            self._reference(self._resized(change))
+            self._reference(self._resized(change, self._device))
             return True
         return False
 
-    def _resized(self, change: Change, *, with_values: bool = False) -> Inputs:
+    def _resized(self, change: Change, on: str | None) -> Inputs:
+        """With no values on "meta", and otherwise with the example's, on its device."""
         inputs: Inputs = {
             name: list(value) if isinstance(value, list) else value for name, value in self._inputs.items()
         }
@@ -117,7 +118,7 @@ class Derivation:
                 inputs[name] = size if at < 0 else [*inputs[name][:at], size, *inputs[name][at + 1 :]]
         for name, tensor in self.tensors.items():
             shape = [change.get((name, at), size) for at, size in enumerate(tensor.shape)]
-            if self._device and not with_values:
+            if on:
                 inputs[name] = torch.empty(shape, dtype=tensor.dtype, device="meta")
             elif change and self._is_structured(name):
                 inputs[name] = tensor.new_zeros(shape)  # an index out of range would end the caller's CUDA context
@@ -129,30 +130,22 @@ class Derivation:
 
     def _is_structured(self, name: str) -> bool:
         """Beside floats, an int32 or int64 is an index, a length or an offset, which not just any number could be."""
-        return self.tensors[name].dtype in (torch.int32, torch.int64) and self._has_floats
+        return is_index(self.tensors[name]) and self._has_floats
 
-    def _indexed_by(self, name: str) -> Place | None:
-        """The dimension whose size is the first value that the reference refuses. What ascends may be offsets."""
-        tensor = self.tensors[name]
-        if tensor.numel() < 2 or tensor.min() < 0 or bool((tensor.diff() >= 0).all()):
-            return None
-        change: dict[Place, int] = {}
-        for axis in self.axes.values():  # small, and apart from each other
-            size, step = _small(axis), axis.limits.get("multiple_of", 1)
-            while any(abs(size * factor - taken) < 2 for factor in axis.places.values() for taken in change.values()):
-                size += step
-            change |= axis.at(size)
-        inputs = self._resized(change, with_values=True)
+    def _integer_values(self, names: list[str]) -> dict[str, dict[str, Any]]:
+        def blanks_at(sizes: dict[str, int]) -> Inputs:
+            change = dict(itertools.chain(*(self.axes[axis].at(size).items() for axis, size in sizes.items())))
+            return self._resized(change, on="meta")
 
-        def takes(value: int) -> bool:
-            return self._on_the_cpu(inputs | {name: torch.full_like(inputs[name], value)}) is not None
-
-        places = [(other, at) for other in self.tensors if other != name for at in range(self.tensors[other].ndim)]
-        for other, at in places:
-            size = inputs[other].shape[at]
-            if tensor.max() < self.tensors[other].shape[at] and not takes(size) and takes(size - 1):
-                return other, at
-        return None
+        sizes = {name: axis.size for name, axis in self.axes.items()}
+        limits = {name: axis.limits for name, axis in self.axes.items()}
+        own = {name: self.tensors[name].cpu() for name in names}
+        found, pinned = integer_values(Sample(self._reference, blanks_at, sizes, limits, own)) if names else ({}, None)
+        self.axes = {name: axis for name, axis in self.axes.items() if name != pinned}
+        for name in [name for name, values in found.items() if "range" in values and values.get("sorted")]:
+            for axis in self.axes.values():  # offsets have two ends
+                axis.limits |= {"min": max(axis.limits.get("min", 1), 2)} if (name, 0) in axis.places else {}
+        return found
 
     def _float_values(self) -> dict[str, str]:
         """Any real values, unless the example has a kind of values without which the reference gives NaN."""
@@ -162,7 +155,7 @@ class Derivation:
         small = dict(itertools.chain(*(axis.at(_small(axis)).items() for axis in self.axes.values())))
         found = {name: "logits" for name, tensor in floats.items() if bool(tensor.float().isneginf().any())}
         for name in [name for name, tensor in floats.items() if bool((tensor.float() >= 0).all())]:
-            inputs = self._resized(small, with_values=True)
+            inputs = self._resized(small, on=None)
             if self._gives_nan(inputs | {name: (-1 - inputs[name].float()).to(floats[name].dtype)}) > self._gives_nan(
                 inputs
             ):
@@ -181,6 +174,16 @@ class Derivation:
         except Exception:
             return None
         return list(outputs_of(result))
+
+
+def _layout_of(tensor: torch.Tensor) -> Any:
+    """None for a tensor that shows no layout to be expected."""
+    order = sorted(range(tensor.ndim), key=lambda at: -tensor.stride()[at])
+    if tensor.is_contiguous():
+        return None
+    if tensor.permute(order).is_contiguous():
+        return {"order": order}
+    return "rows" if tensor.stride(-1) == 1 and all(tensor.stride()) else None
 
 
 def _small(axis: Axis) -> int:

@@ -9,6 +9,7 @@ from typing import Any, get_args
 import yaml
 
 from kernelmill.authoring.derive.messages import Pattern
+from kernelmill.authoring.first_version import remarks_on
 from kernelmill.bundle import KNOWLEDGE, LIBRARY
 from kernelmill.errors import UsageError
 from kernelmill.model import Model
@@ -89,6 +90,7 @@ def first_kernel(spec: Spec, pattern: Pattern, code: dict[str, str]) -> str:
     rows = [name for name, tensor in spec.tensors.items() if tensor.shape == first]
     shared = [name for name, t in spec.tensors.items() if name not in rows and first and t.shape == first[-1:]]
     return pages.get_template(f"{pattern}.py.j2").render(
+        remarks=remarks_on(spec),
         op=spec.op,
         inputs=list(spec.inputs),
         tensors=list(spec.tensors),

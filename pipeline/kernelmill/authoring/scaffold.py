@@ -9,6 +9,7 @@ from kernelmill.authoring import knowledge
 from kernelmill.authoring.derive.client import derive
 from kernelmill.authoring.derive.messages import Derived, FromExamples, FromProblem
 from kernelmill.authoring.derive.program import defines
+from kernelmill.authoring.first_version import indexing_kernel
 from kernelmill.authoring.versions import add_version, folder_of
 from kernelmill.bundle import EXAMPLE_OP, KNOWLEDGE, LIBRARY, SLURM_PROFILE
 from kernelmill.errors import UsageError
@@ -72,8 +73,9 @@ def new_op(name: str, reference: str | None = None, example: str | None = None) 
     source = _read(Path(reference)) if reference and reference.endswith(".py") else None
     names = [reference] if reference else [f"{module}.{name}" for module in _TORCH_MODULES]
     derived = derive(FromExamples(op=name, names=names, source=source, examples=[example] if example else []))
-    kernel = knowledge.first_kernel(Spec.model_validate(derived.spec), derived.pattern, {})
-    notes = [*derived.notes, f"v1.py is the {derived.pattern} template: put the op's formula where it says TODO."]
+    spec = Spec.model_validate(derived.spec)
+    pattern, kernel = indexing_kernel(spec) or (derived.pattern, knowledge.first_kernel(spec, derived.pattern, {}))
+    notes = [*derived.notes, f"v1.py is the {pattern} template: put the op's formula where it says TODO."]
     return _make(name, files_of(derived), kernel, notes)
 
 

@@ -175,8 +175,10 @@ class Tools:
         `kernel_code` is saved as a version; the default is the latest. An op with no spec needs, once,
         `reference_code`, such as "def reference(x, slope): return torch.where(x > 0, x, slope * x)", and
         `test_input_code` at the size to be timed, such as "args = [torch.randn(4096, 1024), 0.1]"; it may set `kwargs`.
-        Other inputs later add a size or a dtype, and another reference replaces the first.
-        `rtol` and `atol` are not used: each case's tolerance is calibrated against float64.
+        Integer inputs become indices, unique slots, lengths or offsets, as the reference uses them; put an ignored
+        value such as -100 among them to have it drawn. The spec is a file, where you can add `optional: true`,
+        `layout: rows` or `{float: [lo, hi]}`. Other inputs later add a size or a dtype, and another reference
+        replaces the first. `rtol` and `atol` are not used: each case's tolerance is calibrated against float64.
         """
         ignored = ["rtol and atol are not used: each case has a tolerance calibrated against float64."]
         return self._evaluate(kernel_code, test_input_code, reference_code, ignored * ((rtol, atol) != (None, None)))

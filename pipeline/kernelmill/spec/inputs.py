@@ -108,6 +108,10 @@ class TensorInput(Argument):
                 raise ValueError(f"order must name each of the dimensions 0 to {len(self.shape) - 1} once")
         if isinstance(self.values, Index) and self.dtype not in (None, "int64", "int32"):
             raise ValueError(f"an index is int64 or int32, not {self.dtype}")
+        reach = 2**31 if self.dtype == "int32" else 2**63
+        for marker in self.values.also if isinstance(self.values, Index) else ():
+            if not -reach <= marker < reach:
+                raise ValueError(f"also has {marker}, which {self.fixed_dtype} cannot hold")
         return self
 
     @property

@@ -144,6 +144,10 @@ def _fix(place: Place, given: Any) -> str:
     key, known = str(place[-1]), _keys_in(place[:-1])
     if place[0] == "versions" and given == "" and not closest(key, known):
         return "; put a note that holds a comma in quotes"
+    if place[0] == "inputs" and len(place) == 3 and key in (*Index.model_fields, *Range.model_fields):
+        return "; it belongs in values, as in values: {index: N, unique: true}"
+    if key in known and place[-2] == "values":
+        return '; give "index" or "range", not both' if key == "range" else '; it goes with "index", not with "range"'
     if key in known:
         return "; it belongs to another kind of input"
     if key in Spec.model_fields and not closest(key, known):

@@ -33,6 +33,11 @@ class DrawnCase:
         with harness.working(case):
             self._settle(case)
 
+    @property
+    def has_ties(self) -> bool:
+        """Whether the reference has made a choice that a kernel may make another way."""
+        return any(allowance.has_ties for _, allowance in self._allowances())
+
     def next(self) -> "DrawnCase":
         """The same case with other values."""
         return DrawnCase(self._harness, self.case.model_copy(update={"seed": self.case.seed + 1}), self._batch_axes)
@@ -132,7 +137,7 @@ class DrawnCase:
     def _allowances(self) -> Iterator[tuple[Chunk, Allowance]]:
         spec, case = self._harness.spec, self.case
         largest = max(cost(spec, case).elements, *(tensor.numel() for tensor in self.outline.tensors))
-        seed = case.seed + 2**62  # not the stream that the inputs came from
+        seed = case.seed + 2**30  # not the stream that the inputs came from
         fresh = (
             (chunk, Allowance(self._reference, chunk.inputs, self.outline, seed + (chunk.start or 0)))
             for chunk in chunks(spec, self._batch_axes, case, self.inputs, self.outline)

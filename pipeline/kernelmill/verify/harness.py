@@ -23,28 +23,16 @@ from kernelmill.spec.example import Example
 from kernelmill.spec.inputs import DType
 from kernelmill.spec.kernel import Kernel
 from kernelmill.spec.model import REFERENCE_FILE, Spec
-from kernelmill.verify.cases.layouts import DENSE
 from kernelmill.verify.cases.schedule import small_case
 from kernelmill.verify.cases.sizes import cost
-from kernelmill.verify.cases.values import NAN, UNIT, UNUSED_NAN
+from kernelmill.verify.cases.wording import in_words
 from kernelmill.verify.memory import Exchange, Staging, lay_out
 from kernelmill.verify.oracle.chunks import separable_axes
-from kernelmill.verify.oracle.reference import Reference
+from kernelmill.verify.oracle.reference import Inputs, Reference
 
 _LARGE_ELEMENTS = 2**22
 _PATIENCE = 10  # how many times the time limit a call may take under torch.compile or compute-sanitizer
 _ROOM = 4  # likewise for memory, and where a launcher that is only compiled makes full-size tensors on the host
-_RANGE_WORDS = {
-    NAN: "with one NaN",
-    UNUSED_NAN: "with NaN where the reference ignores it",
-    "zeros": "with zeros and rows of zeros",
-    "all-zero": "all zeros",
-    "peaks": "with tied maxima and minima",
-    "tails": "every order of magnitude",
-    "full": "its dtype's whole range",
-    "marked": "some values from `also`",
-    "all-marked": "only values from `also`",
-}
 
 
 class Harness:
@@ -174,14 +162,7 @@ class Harness:
         return dtype
 
     def describe(self, case: Case) -> str:
-        """The arguments in words: `x = float32[3, 17] (transposed), eps = 0.01`."""
-        parts = []
-        for name, shape in self.spec.shapes(case).items():
-            layout, within = case.layouts.get(name, DENSE), case.ranges.get(name, UNIT)
-            traits = [layout] * (layout != DENSE) + [_RANGE_WORDS.get(within, f"{within} values")] * (within != UNIT)
-            tensor = f"{self.spec.tensors[name].dtype_in(case.dtype)}{shape}" + f" ({', '.join(traits)})" * bool(traits)
-            parts.append(f"{name} = {None if within == ABSENT else tensor}")
-        return ", ".join(parts + [f"{name} = {value!r}" for name, value in case.scalars.items()])
+        return in_words(self.spec, case)
 
     @contextlib.contextmanager
     def working(self, case: Case) -> Iterator[None]:
@@ -195,15 +176,17 @@ class Harness:
                 self.device.release_memory()
 
     @contextlib.contextmanager
-    def naming(self, case: Case, circumstance: str | None = None, variant: str | None = None) -> Iterator[None]:
+    def naming(
+        self, case: Case, circumstance: str | None = None, variant: str | None = None, inputs: Inputs | None = None
+    ) -> Iterator[None]:
         """Adds the case to a fault."""
         try:
             yield
         except KernelFault as fault:
             if fault.verdict != "unsupported":
-                fault.note(
-                    case=case.model_dump(), arguments=self.describe(case), circumstance=circumstance, variant=variant
-                )
+                with self.device.lock.shared():
+                    arguments = in_words(self.spec, case, inputs)
+                fault.note(case=case.model_dump(), arguments=arguments, circumstance=circumstance, variant=variant)
             raise
 
     def _worker(self, patience: int, **what: Any) -> Worker:

@@ -2,26 +2,23 @@
 
 import ast
 import contextlib
+import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from kernelmill.errors import KernelFault, KernelmillError
+from kernelmill.failures import Failure
+from kernelmill.spec.case import ABSENT
 from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.cases.schedule import INT32_ELEMENTS
 from kernelmill.verify.cases.sizes import cost, fits
+from kernelmill.verify.cases.values import INTEGER_RANGES, UNUSED_NAN
 from kernelmill.verify.harness import Harness
 from kernelmill.verify.shrink import Finding
 
 _REDUCTIONS = {"sum", "max", "min", "argmax", "argmin", "reduce", "cumsum", "dot"}
-_VALUE_ADVICE: dict[str, tuple[str | None, str | None]] = {
-    "large": ("look for an overflow", "precision"),
-    "small": ("look for a term that only counts beside small values, such as eps", None),
-    "shifted": ("look for cancellation, or padding that differs from the values", "masked-lanes"),
-    "sunken": ("look for padding that takes part in a maximum, or a missing subtraction of it", "masked-lanes"),
-    "tied": ("look at equal values and exact zeros", None),
-    "masked": ("look for -inf minus -inf", "precision"),
-}
+_DROP_NAN = {"maximum", "minimum", "max", "min", "clamp", "where"}
 
 
 class Hint(NamedTuple):
@@ -30,6 +27,16 @@ class Hint(NamedTuple):
 
 
 def hints_for(harness: Harness, kernel: Kernel, finding: Finding) -> list[Hint]:
+    if finding.earlier:
+        calls = harness.describe(finding.earlier[0]) if len(finding.earlier) == 1 else f"{len(finding.earlier)} others"
+        lines = _lines(kernel, {"autotune"})
+        advice = (
+            f"check that the autotune key has each size that a config depends on{lines}"
+            if lines
+            else "look at what it keeps between calls"
+        )
+        text = f"It passes when just imported, and fails after a call with {calls}: {advice}."
+        return [Hint(text, "autotune" if lines else None)]
     if not finding.repeatable:
         return [Hint("It passes this case when just imported: the fault depends on earlier calls, or on chance.")]
     if finding.fault.symptom == "stream":
@@ -64,11 +71,12 @@ def _from_fixes(kernel: Kernel, finding: Finding) -> Iterator[Hint]:
             text = f"It passes when {name} is contiguous: follow its strides and offset where it is loaded{lines}."
             yield Hint(text, "strides")
         elif part == "ranges":
-            advice, topic = _VALUE_ADVICE.get(case.ranges[name], (None, None))
-            yield Hint(f"It passes when {name} has standard normal values" + (f": {advice}." if advice else "."), topic)
+            advice, topic = _about_values(kernel, case.ranges[name], failure) or (None, None)
+            fact = "is given" if case.ranges[name] == ABSENT else "has ordinary values"
+            yield Hint(f"It passes when {name} {fact}" + (f": {advice}." if advice else "."), topic)
         elif part == "scalars":
-            yield Hint(f"It passes with {name} = {fix!r}: check that {name} is used.")
-        elif part == "dtype" and in_values:
+            yield Hint(f"It passes with {name} = {fix!r}.")
+        elif part == "dtype" and (failure.is_near_miss or failure.factor or _is_lost(failure)):
             yield Hint(f"It passes in {fix}: check the dtype that it computes and sums in.", "precision")
         elif part == "dtype":
             yield Hint(f"It passes in {fix}.")
@@ -80,15 +88,46 @@ def _from_fixes(kernel: Kernel, finding: Finding) -> Iterator[Hint]:
             text = f"Only the last digits differ, and it passes when {name} is {fix}: look for cancellation."
             yield Hint(text, "precision")
         elif part == "round":
-            advice = (
-                f"what masked lanes hold when they are reduced{_lines(kernel, _REDUCTIONS)}"
-                if in_values
-                else "the masks"
-            )
+            lines = _lines(kernel, _REDUCTIONS) if in_values else ""
+            advice = f"what masked lanes hold when they are reduced{lines}" if lines else "the masks"
             size = "whole blocks" if case.axes[name].bit_count() == 1 else "a power of two"
             yield Hint(f"It passes when {name} is {size} ({fix}): check {advice}.", "masked-lanes")
         elif fix > 2 and ("round", name) not in finding.fixes:
             yield Hint(f"It passes at {name} = {fix} and fails at {case.axes[name]}.")
+
+
+def _about_values(kernel: Kernel, within: str, failure: Failure) -> Hint | None:
+    """What to look for, if the wrong value is of the kind that this range brings about."""
+    got, expected = failure.got, failure.expected
+    is_nan = isinstance(got, float) and math.isnan(got)
+    if failure.code == "nan-lost" and (lines := _lines(kernel, _DROP_NAN)):
+        return Hint(f"a maximum, a minimum or a comparison drops a NaN{lines}", "nan")
+    if within == UNUSED_NAN and is_nan:
+        return Hint("a NaN times 0 is still NaN, so mask the load or use tl.where", "nan")
+    if within in ("marked", "all-marked"):
+        return Hint("look at what it does with the values of `also`")
+    if within == "masked" and is_nan:
+        return Hint("look for -inf minus -inf", "precision")
+    if within in ("zeros", "all-zero", "tied") and _is_lost(failure):
+        return Hint("look for a division by zero, or 0 * log 0", "nan")
+    if within in ("large", "tails", "shifted", "mixed") and _is_lost(failure):
+        return Hint("look for an overflow", "precision")
+    if within == "sunken" and (lines := _lines(kernel, _REDUCTIONS)):
+        return Hint(
+            f"look for padding that takes part in a maximum, or a missing subtraction of it{lines}", "masked-lanes"
+        )
+    if within == "shifted" and failure.is_near_miss:
+        return Hint("look for cancellation", "precision")
+    if type(got) is type(expected) is int and within in INTEGER_RANGES and abs(got - expected) * 2**20 < abs(expected):
+        return Hint("float32 holds integers only up to 2^24, so stay in integers", "precision")
+    if within in ("peaks", "tied") and type(got) is int:
+        return Hint("look at the order in which it takes equal values")
+    return None
+
+
+def _is_lost(failure: Failure) -> bool:
+    """Whether it gave NaN or an infinity, and not from memory that it never wrote."""
+    return isinstance(failure.got, float) and not math.isfinite(failure.got) and not failure.unwritten
 
 
 def _lines(kernel: Kernel, functions: set[str], about: str = "") -> str:

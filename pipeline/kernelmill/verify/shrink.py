@@ -1,6 +1,7 @@
 """Makes a failing case as small and as plain as it will go, and notes each change that made the failure vanish."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,14 +28,16 @@ class Finding:
     case: Case
     fault: KernelFault
     repeatable: bool = True  # by itself, in a kernel file that has just been imported
+    earlier: list[Case] = field(default_factory=list)  # if it is not: the calls after which it fails again
     # What made it pass: ("layouts" or "ranges", input), ("scalars", name), ("dtype", ""), ("smaller" or "round", axis).
     fixes: dict[tuple[str, str], Any] = field(default_factory=dict)
 
 
-def shrink(harness: Harness, kernel: Kernel, case: Case, fault: KernelFault) -> Finding:
+def shrink(harness: Harness, kernel: Kernel, case: Case, fault: KernelFault, earlier: Sequence[Case] = ()) -> Finding:
+    """`earlier` are the cases that the kernel was given before, in order."""
     with contextlib.ExitStack() as stack:
         search = _Search(harness, kernel, Finding(case, fault), stack)
-        search.run()
+        search.run(earlier)
         return search.finding
 
 
@@ -44,10 +47,11 @@ class _Search:
         self._worker: Worker | None = None
         self._seconds_left = float(_SECONDS)
 
-    def run(self) -> None:
+    def run(self, earlier: Sequence[Case]) -> None:
         spec, finding = self._harness.spec, self.finding
         if cost(spec, finding.case).elements <= _LARGEST_RETRIED and self._passes(finding.case, clearly=False):
             finding.repeatable = False
+            self._find_earlier([case for case in earlier if fits(spec, case, self._harness.device.budget)])
             return
         if (small := scaled_down(spec, finding.case, SMALL)) and small != finding.case:
             self._passes(small)
@@ -69,6 +73,17 @@ class _Search:
             self._try_plainer(part, name, finding.fixes[part, name])  # it may have fixed the larger case by luck
         for axis in spec.limits:
             self._round_up(axis)
+
+    def _find_earlier(self, cases: list[Case]) -> None:
+        """The last call alone; or else all of them, halved for as long as one half is enough."""
+
+        def is_enough(some: list[Case]) -> bool:
+            return bool(some) and self._passes(self.finding.case, after=some) is False
+
+        candidates = [cases[-1:], cases]
+        while enough := next(filter(is_enough, candidates), None):
+            self.finding.earlier, half = enough, len(enough) // 2
+            candidates = [enough[half:], enough[:half]] if half else []
 
     def _try_plainer(self, part: str, name: str, plain: Any) -> None:
         case = self.finding.case
@@ -99,11 +114,14 @@ class _Search:
         power = 1 << max(size - 1, 0).bit_length()
         for rounder in sorted({power, max(power, _WHOLE_BLOCKS)} - {size}):
             case = resized(self.finding.case, {axis: rounder})
-            if rounder <= self._harness.spec.largest(axis) and self._passes(case, adopt=False):
+            twice = case, case.model_copy(update={"seed": case.seed + 1})  # other sizes have other values
+            if rounder <= self._harness.spec.largest(axis) and all(self._passes(each, adopt=False) for each in twice):
                 self.finding.fixes["round", axis] = rounder
                 return
 
-    def _passes(self, case: Case, *, adopt: bool = True, clearly: bool = True) -> bool | None:
+    def _passes(
+        self, case: Case, *, adopt: bool = True, clearly: bool = True, after: Sequence[Case] = ()
+    ) -> bool | None:
         """False if it fails as the original did, whose place it then takes. None if that cannot be told."""
         harness, finding, started = self._harness, self.finding, self._harness.device.lock.clock()
         if self._seconds_left <= 0 or not fits(harness.spec, case, harness.device.budget):
@@ -114,6 +132,8 @@ class _Search:
                 self._worker.reload()
             else:
                 self._worker = self._stack.enter_context(harness.kernel(self._kernel))
+            for other in after:
+                harness.launch(self._worker, other)
             again = finding.fault.in_repeat
             passed = Validator(harness, self._worker).judge(drawn, repeated=again, stressed=again)
             # A narrow pass may be luck, and would make a misleading hint.

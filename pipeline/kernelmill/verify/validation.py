@@ -46,6 +46,10 @@ class Validation:
         self._refused: Refusals = []
         self.failing_case: Case | None = None  # None also if it failed in a way that judging a case would not show
 
+    @property
+    def passed_cases(self) -> list[Case]:
+        return [call.case for call in self._passed]
+
     def run(self) -> Coverage:
         """Raises KernelFault unless the kernel is right on everything that could be tried."""
         harness, plan = self._harness, self._plan
@@ -86,15 +90,15 @@ class Validation:
         return self._coverage({})
 
     def _judge_all(self) -> dict[int, PassedCall | None]:
-        """Returns the workloads' passed_calls."""
+        """Returns the workloads' calls."""
         harness, plan = self._harness, self._plan
         with contextlib.ExitStack() as worker_scope:
             worker = worker_scope.enter_context(harness.kernel(self._kernel))
             validator = Validator(harness, worker)
             if harness.example:
                 self._judge_example(validator, harness.example.case)
-            for case in plan.steps:
-                self._judge(validator, case, repeated=False)
+            for at, case in enumerate(plan.steps):  # any config that has won for the short one may serve the long one
+                self._judge(validator, case, repeated=False, each_config=at % 2 == 1)
             for case in *self._kept, self._small:
                 self._judge(validator, case, stressed=True)
             for at, case in enumerate(plan.generated, 1 - len(plan.generated)):
@@ -120,12 +124,10 @@ class Validation:
         if not (small and self._put(validator, small)) and small != whole:
             self._put(validator, whole)
 
-    def _judge(
-        self, validator: Validator, case: Case, *, repeated: bool = True, stressed: bool = False
-    ) -> PassedCall | None:
+    def _judge(self, validator: Validator, case: Case, *, repeated: bool = True, **depth: bool) -> PassedCall | None:
         for each in case, *(other for other in plainer(case) if not self._harness.spec.objection(other)):
             refusals = len(self._refused)
-            passed = self._put(validator, each, repeated=repeated, stressed=stressed)
+            passed = self._put(validator, each, None, repeated=repeated, **depth)
             if len(self._refused) == refusals:
                 break
         return passed if each.axes == case.axes else None
@@ -249,7 +251,7 @@ class Validation:
             self._not_covered.append(f"a run under compute-sanitizer ({why})")
             return
         is_picky = self._refused or self._unsuitable  # and a refusal ends the tool
-        tried = [call.case for call in self._passed] if is_picky else self._plan.generated
+        tried = self.passed_cases if is_picky else self._plan.generated
         small = [case for case in tried if cost(harness.spec, case).elements <= _SANITIZED_ELEMENTS]
         cases = small[:: max(len(small) // _SANITIZED_CASES, 1)]
         with started or harness.kernel(self._kernel, "sanitize") as worker:
@@ -319,7 +321,7 @@ class Validation:
             arithmetic=arithmetic,
             narrower_spec=narrower_spec(
                 [case for case, error in self._refused if isinstance(error, KernelFault)],
-                [call.case for call in self._passed],
+                self.passed_cases,
                 arithmetic,
             ),
             not_covered=self._not_covered + hollow + slow,

@@ -1,6 +1,7 @@
 """Puts one case to a kernel: a first call, new values at the same addresses, and repeats in harder circumstances."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,8 +15,8 @@ from kernelmill.execution.worker.messages import Reply
 from kernelmill.spec.case import Case
 from kernelmill.verify.cases.sizes import fits
 from kernelmill.verify.drawn import DrawnCase
+from kernelmill.verify.evidence import evidence_of
 from kernelmill.verify.harness import Harness
-from kernelmill.verify.oracle.operators import SCATTERS
 from kernelmill.verify.oracle.reference import Inputs, Outline
 from kernelmill.verify.tolerance.compare import Tally, objection_in
 
@@ -49,14 +50,16 @@ class Validator:
     def __init__(self, harness: Harness, worker: Worker) -> None:
         self._harness, self._worker = harness, worker
 
-    def judge(self, drawn: DrawnCase, *, repeated: bool = False, stressed: bool = False) -> PassedCall:
-        """`repeated` adds the device's cheap repeats; `stressed` adds its slow ones, and every autotune config."""
+    def judge(
+        self, drawn: DrawnCase, *, repeated: bool = False, stressed: bool = False, each_config: bool = False
+    ) -> PassedCall:
+        """`repeated` adds the device's cheap repeats; `stressed` adds its slow ones, and each autotune config."""
         harness, device = self._harness, self._harness.device
-        with harness.naming(drawn.case):
+        with self._naming(drawn):
             first = self._ask(drawn.inputs, drawn.outline, drawn.case.layouts)
             tallies = self._verify(drawn, first)
         try:
-            if stressed:
+            if stressed or each_config:
                 tallies += self._try_other_configs(drawn, first)
             if repeated and fits(harness.spec, drawn.case, device.repeat_budget):
                 tallies += self._repeat(drawn.next(), first, device.repeats + (device.stresses if stressed else ()))
@@ -82,21 +85,26 @@ class Validator:
 
     def judge_timed(self, drawn: DrawnCase, number: int) -> None:
         """Judges what the timed call of that number returned."""
-        with self._harness.naming(drawn.case, "timed"):
+        with self._naming(drawn, "timed"):
             self._verify(drawn, self._ask(drawn.inputs, drawn.outline, {}, timed=number))
+
+    def _naming(
+        self, drawn: DrawnCase, circumstance: str | None = None, variant: str | None = None
+    ) -> AbstractContextManager[None]:
+        return self._harness.naming(drawn.case, circumstance, variant, drawn.inputs)
 
     def _try_other_configs(self, drawn: DrawnCase, first: _Answer) -> list[Tally]:
         tallies = []
         for _ in range(first.reply.turns - 1):
-            with self._harness.naming(drawn.case, "next_config"):
+            with self._naming(drawn, "next_config"):
                 again = self._ask(drawn.inputs, drawn.outline, drawn.case.layouts, "next_config")
-            with self._harness.naming(drawn.case, "config", again.reply.configs):
+            with self._naming(drawn, "config", again.reply.configs):
                 tallies += self._verify_if_new(drawn, again, first)
         return tallies
 
     def _try_unwatched(self, drawn: DrawnCase) -> list[Tally]:
         def attempt(condition: Condition, circumstance: str) -> list[Tally]:
-            with self._harness.naming(drawn.case, circumstance):
+            with self._naming(drawn, circumstance):
                 answer = self._ask(drawn.inputs, drawn.outline, drawn.case.layouts, condition)
                 return self._verify(drawn, answer)
 
@@ -109,7 +117,7 @@ class Validator:
 
     def _repeat(self, drawn: DrawnCase, first: _Answer, repeats: Sequence[Condition]) -> list[Tally]:
         harness, case = self._harness, drawn.case
-        with harness.naming(case, "new_values"):
+        with self._naming(drawn, "new_values"):
             second = self._ask(drawn.inputs, drawn.outline, case.layouts)
             try:
                 tallies = self._verify(drawn, second)
@@ -119,7 +127,7 @@ class Validator:
                         raise
                 raise KernelFault("replays") from None
         for condition in repeats:
-            with harness.naming(case, condition):
+            with self._naming(drawn, condition):
                 again = self._ask(drawn.inputs, drawn.outline, case.layouts, condition)
                 tallies += self._verify_if_new(drawn, again, second)
                 if skipped := set(second.reply.kernels) - set(again.reply.kernels):
@@ -142,7 +150,7 @@ class Validator:
         device, exchange = self._harness.device, self._harness.exchange
         with device.lock.shared():
             staging = exchange.stage(inputs, layouts, outline.outputs)
-            staging = replace(staging, writes_may_collide=bool(outline.operators & SCATTERS))
+            staging = replace(staging, writes_may_collide=outline.writes_may_collide)
             try:
                 reply = self._worker.ask(staging.request("call" if timed is None else "reveal", condition, timed))
             except KernelFault as fault:
@@ -178,7 +186,13 @@ class Validator:
         count = len(drawn.outline.outputs)
         names = [f"output {at + 1}" if count > 1 else None for at in range(count)]
         if found := objection_in(tallies):
-            raise KernelFault(**vars(replace(found[1], output=[*names, *harness.spec.mutates][found[0]])))
+            output, failure = found
+            fault = KernelFault(**vars(replace(failure, output=[*names, *harness.spec.mutates][output])))
+            with harness.working(drawn.case):
+                fault.evidence = evidence_of(
+                    drawn, answer.found, output, [*failure.row, 0] if failure.row else failure.place
+                )
+            raise fault
         return tallies
 
     def _check(self, drawn: DrawnCase, answer: _Answer) -> None:

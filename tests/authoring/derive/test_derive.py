@@ -9,8 +9,10 @@ from kernelmill.authoring.derive import client
 from kernelmill.authoring.derive.examples import from_examples
 from kernelmill.authoring.derive.kernelbench import from_problem
 from kernelmill.authoring.derive.messages import FromExamples, FromProblem
+from kernelmill.authoring.first_version import indexing_kernel
 from kernelmill.authoring.scaffold import as_yaml, import_problem
 from kernelmill.errors import UsageError
+from kernelmill.spec.model import Spec
 from support import ADD, edited
 
 PROBLEM = """
@@ -155,6 +157,35 @@ def test_a_function_of_torch_needs_no_example(name, pattern, inputs):
     derived = from_examples(FromExamples(op=name, names=[f"torch.{name}"]))
     assert (derived.pattern, list(derived.spec["inputs"]), derived.reference) == (pattern, inputs, None)
     assert "dtypes: [float32, float16, bfloat16]" in as_yaml(derived.spec)
+
+
+def test_a_cache_append_gets_unique_slots_and_a_first_version_that_scatters():
+    source = "def reference(k, v, k_cache, v_cache, slots):\n    k_cache[slots], v_cache[slots] = k, v"
+    example = "T = 8\nnew = torch.randn(T, 4), torch.randn(T, 4)\n"
+    example += "args = [*new, torch.zeros(64, 4), torch.zeros(64, 4), torch.randperm(64)[:T]]"
+    derived = from_examples(FromExamples(op="op", source=source, examples=[example]))
+    assert derived.spec["inputs"]["slots"] == {"shape": ["T"], "values": {"index": "N", "unique": True}}
+    assert (derived.spec["where"], derived.spec["mutates"]) == (["T <= N"], ["k_cache", "v_cache"])
+    pattern, kernel = indexing_kernel(Spec.model_validate(derived.spec))
+    assert (
+        pattern == "scatter" and "slots: indices below N; none occurs twice" in kernel and compile(kernel, "", "exec")
+    )
+
+
+def test_a_large_paged_cache_that_is_read_in_a_loop_gets_a_table_and_lengths_and_a_padded_table_is_left_to_the_code():
+    source = "def reference(cache, table, lengths):\n    rows = zip(table, lengths.tolist())\n"
+    source += "    return torch.stack([cache[pages].flatten()[:n].sum() for pages, n in rows])"
+    example = "P, S, B, L = {}, 16, 4, 8\ntable = torch.randperm(P)[: B * L].view(B, L)\n{}\n"
+    example += "args = [torch.randn(P, S), table, torch.randint(1, S + 1, [B])]"
+    large, padded = (
+        from_examples(FromExamples(op="op", source=source, examples=[example.format(*parts)]))
+        for parts in [(2**21, ""), (64, "table[:, 1:] = -1")]
+    )
+    assert [given.get("values") for given in large.spec["inputs"].values()][1:] == [
+        {"index": "P"},
+        {"range": [1, "S*L"]},
+    ]
+    assert "make_inputs" in padded.reference and "values: {range: [1, AXIS]}" in padded.notes[0]
 
 
 def test_a_default_dtype_is_refused_and_not_passed_over():

@@ -33,6 +33,9 @@ RIGHT = {
     "grid as a list": add(GRID, "[triton.cdiv(n, 1024)]"),
     "grid from a tensor": add(GRID, 'lambda meta: (triton.cdiv(meta["x_ptr"].numel(), meta["BLOCK"]),)'),
     "config that an assertion rules out": asserting("BLOCK <= 1024"),
+    "skips a NaN": before_store(
+        "nan = x * float('nan')\n    x = tl.clamp(nan, tl.maximum(nan, x), x) + nan.to(tl.int32) + tl.argmax(nan, 0)"
+    ),
     "sets the device": before_launch("torch.cuda.set_device(x.device)"),
     "guards the device": before_launch("with torch.cuda._DeviceGuard(0):\n        pass"),
     "counts the devices": add(top="import torch\nassert torch.cuda.device_count() == 1"),

@@ -1,14 +1,18 @@
 """Finds which of a script's numbers are axes, by changing them and seeing what follows and what still runs."""
 
 import bisect
+import contextlib
 import itertools
 import math
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
-from kernelmill.authoring.derive.calls import Builder, Call
+import torch
+
+from kernelmill.authoring.derive.calls import Builder, Call, is_index
 from kernelmill.authoring.derive.program import Program
 from kernelmill.spec.expression import evaluate
 from kernelmill.spec.model import Workload
@@ -22,6 +26,7 @@ _MOST_REAL_ELEMENTS = 2**24
 _MOST_GROUPS_TRIED, _LARGEST_STEP = 64, 1024
 _SECONDS = 45  # for the whole search; what it has not shown by then to vary stays fixed
 _PRIMES = (2, 3, 5, 7, 11, 13)
+_ROOMY = 2**10  # how much more a pool grows, so that it still has a slot for each token
 
 
 @dataclass(frozen=True)
@@ -49,13 +54,18 @@ class _Search:
         self._values = [knob.value for knob in program.knobs]
         self._call = build(self._values, "meta")
         self._base = _sizes_of(self._call)
+        self._has_indices, self._fills_in = any(map(is_index, self._call.tensors.values())), False
+        self._is_small = sum(tensor.numel() for tensor in self._call.tensors.values()) <= _MOST_REAL_ELEMENTS
         try:
-            self._call.run(self._call.inputs)
+            self._run(self._call)
         except Exception:  # shapes alone do not serve every function
-            if sum(tensor.numel() for tensor in self._call.tensors.values()) > _MOST_REAL_ELEMENTS:
+            if self._is_small:
+                self._device = "cpu"
+            elif self._has_indices:
+                self._fills_in = True
+            else:
                 raise
-            self._device, call = "cpu", build(self._values, "cpu")
-            call.run(call.inputs)
+            self._run(build(self._values, self._device))
 
     def run(self) -> Axes:
         doubled = dict(self._groups())
@@ -80,15 +90,32 @@ class _Search:
             is_complete=time.monotonic() < self._deadline,
         )
 
+    def _run(self, call: Call) -> None:
+        call.run(_filled_in(call) if self._fills_in else call.inputs)
+
+    def _holds_for_real(self, group: Group, sizes: Sizes) -> bool:
+        """Whether the group may double alone. Torch checks little of an indexing op's shapes without values."""
+        if not self._has_indices:
+            return True
+        tensors = self._call.tensors
+        shapes = {name: [sizes[name, at] for at in range(tensor.ndim)] for name, tensor in tensors.items()}
+        twins = [pair for pair in itertools.combinations(tensors, 2) if len({tensors[n].shape for n in pair}) == 1]
+        if any(shapes[one] != shapes[other] for one, other in twins if len(shapes[one]) > 1):
+            return False
+        doubled = [value * (1 + (at in group)) for at, value in enumerate(self._values)]
+        is_untried = self._is_small and self._device == "meta"
+        return not is_untried or _runs_filled_in(self._build(doubled, "meta")) or not _runs_filled_in(self._call)
+
     def _try(self, changes: Mapping[Group, int], *, run: bool = True) -> Sizes | None:
         """None if the code fails with those, or anything changes but sizes."""
         if run and time.monotonic() > self._deadline:
             return None
         changed = {at: value for group, value in changes.items() for at in group}
         try:
-            call = self._build([changed.get(at, value) for at, value in enumerate(self._values)], self._device)
+            values = [changed.get(at, value) for at, value in enumerate(self._values)]
+            call = self._build(values, self._device if run else "meta")
             if run:
-                call.run(call.inputs)
+                self._run(call)
         except Exception:
             return None
         sizes = _sizes_of(call)
@@ -103,7 +130,8 @@ class _Search:
             equals = sorted(other for other in free - {at} if self._values[other] == value)
             partners = (found for count in range(len(equals)) for found in itertools.combinations(equals, count))
             for others in *itertools.islice(partners, _MOST_GROUPS_TRIED), equals:
-                if sizes := self._try({(group := (at, *others)): 2 * value}):
+                sizes = self._try({(group := (at, *others)): 2 * value})
+                if sizes and (others == equals or self._holds_for_real(group, sizes)):
                     moved = {name for (name, dim), size in sizes.items() if size != self._base[name, dim]}
                     if value > _LARGEST_SETTING or moved - state:
                         free -= set(group)
@@ -130,6 +158,14 @@ class _Search:
     def _formulas(self, doubled: Mapping[Group, Sizes], names: Mapping[Group, str]) -> dict[Place, str | int | None]:
         """A sum or a product of axes for each size, if one holds when all of them change at once."""
         trial = {group: self._values[group[0]] * prime for group, prime in zip(names, itertools.cycle(_PRIMES))}
+        trials = [trial, *(trial | {group: value * _ROOMY} for group, value in trial.items())]
+        attempts = (self._formulas_at(each, doubled, names) for each in trials)
+        first = next(attempts)
+        return next((found for found in itertools.chain([first], attempts) if None not in found.values()), first)
+
+    def _formulas_at(
+        self, trial: Mapping[Group, int], doubled: Mapping[Group, Sizes], names: Mapping[Group, str]
+    ) -> dict[Place, str | int | None]:
         found = self._try(trial, run=False) or {}
         bindings = {names[group]: value for group, value in trial.items()}
         formulas: dict[Place, str | int | None] = {}
@@ -161,6 +197,21 @@ class _Search:
         sizes = range(step, value + 1, step)
         least = step if works(step) else sizes[min(bisect.bisect_left(sizes, True, key=works), len(sizes) - 1)]
         return {key: limit for key, limit in (("min", least), ("multiple_of", step)) if limit > 1}
+
+
+def _filled_in(call: Call) -> dict[str, Any]:
+    """With indices and lengths of 1, a function touches little of a large cache, and the rest takes no memory."""
+    return call.inputs | {
+        name: (torch.ones_like if is_index(tensor) else torch.empty_like)(tensor, device="cpu")
+        for name, tensor in call.tensors.items()
+    }
+
+
+def _runs_filled_in(call: Call) -> bool:
+    with contextlib.suppress(Exception):
+        call.run(_filled_in(call))
+        return True
+    return False
 
 
 def _sizes_of(call: Call) -> Sizes:

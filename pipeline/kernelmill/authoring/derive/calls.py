@@ -8,11 +8,14 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelmill.errors import KernelmillError, UsageError
 
-Origin = str | int | None  # one of the spec's words for values; an index's bound; None if the code gave it a structure
+# The spec's `values`, or an index's bound. None if the code gave the input a structure.
+Origin = str | dict[str, Any] | int | None
 
+_MOST_FLOATS = 2**20
 _DRAWS = {"rand", "randn", "rand_like", "randn_like", "normal", "normal_", "uniform_"}
 _FILLS = {"empty", "full", "ones", "ones_like", "zeros", "zeros_like"}  # placeholders, such as a norm's weight
 _KEEPS = {"_to_copy", "clone", "detach", "permute", "t", "transpose", "view"}
@@ -34,6 +37,11 @@ class Call:
     @property
     def scalars(self) -> dict[str, Any]:
         return {name: value for name, value in self.inputs.items() if not isinstance(value, torch.Tensor)}
+
+
+def is_index(tensor: torch.Tensor) -> bool:
+    """Whether its dtype is one for indices, lengths and offsets."""
+    return tensor.dtype in (torch.int32, torch.int64)
 
 
 Builder = Callable[[Sequence[int], str], Call]  # from a value for each knob, and a device
@@ -59,10 +67,10 @@ class Origins(TorchDispatchMode):
         sources = [self.of(arg) for arg in args if isinstance(arg, torch.Tensor) and arg.ndim]
         if name == "randint":
             *low, high = args[:-1]
-            return int(high) if low in ([], [0]) and result.dtype in (torch.int64, torch.int32) else None
+            return int(high) if low in ([], [0]) and is_index(result) else None
         if not result.is_floating_point():
-            is_index = result.dtype in (torch.int64, torch.int32) and sources and isinstance(sources[0], int)
-            return sources[0] if is_index and name in _KEEPS else None
+            is_drawn = is_index(result) and sources and isinstance(sources[0], int)
+            return sources[0] if is_drawn and name in _KEEPS else None
         if name in _DRAWS | _FILLS:
             return "real"
         if name == "_softmax" and args[1] in (-1, result.ndim - 1):
@@ -70,6 +78,20 @@ class Origins(TorchDispatchMode):
         if sources in (["real"], ["positive"]) and name in _KEEPS | _SCALES | {"abs", "exp"}:
             return "positive" if name in ("abs", "exp") else sources[0]
         return "probabilities" if sources == ["probabilities"] and name in ("_to_copy", "clone") else None
+
+
+class WithoutLargeFloats(TorchDispatchMode):
+    """Code that makes inputs then gives its integers their values, and large floating tensors only their shapes."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        if any(tensor.is_meta for tensor in tensors) or (not tensors and "device" in kwargs):
+            blanks, named = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
+            result = func(*blanks, **named | ({"device": torch.device("meta")} if "device" in named else {}))
+            if tensors or (result.is_floating_point() and result.numel() > _MOST_FLOATS):
+                return result
+        return func(*args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -1,14 +1,17 @@
 """A spec for the user's code, as wide as that code turns out to allow, tried with the judge's own cases."""
 
+import contextlib
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, get_args
 
 import torch
 from pydantic import ValidationError
 
 from kernelmill.authoring.derive.axes import Axes, find_axes
-from kernelmill.authoring.derive.calls import Builder, Call, Origin, Origins
+from kernelmill.authoring.derive.calls import Builder, Call, Origin, Origins, WithoutLargeFloats, is_index
+from kernelmill.authoring.derive.integers import KEYS, Sample, integer_values
 from kernelmill.authoring.derive.program import Program
 from kernelmill.errors import SpecError, UsageError
 from kernelmill.execution.devices.base import Budget
@@ -17,6 +20,7 @@ from kernelmill.execution.devices.storage import dtype_name
 from kernelmill.execution.worker.messages import unpack
 from kernelmill.records.op import SpecRecord
 from kernelmill.spec.case import Case
+from kernelmill.spec.expression import evaluate, names_in
 from kernelmill.spec.inputs import DType
 from kernelmill.spec.model import Spec
 from kernelmill.verify.cases.schedule import SMALL, schedule
@@ -50,6 +54,7 @@ class Draft:
         self._origins |= {name: "positive" for name in self.call.buffers if name.endswith("running_var")}
         self._head, self._limits = head, {name: dict[str, Any](found) for name, found in self.axes.limits.items()}
         self.extras: dict[str, Any] = {}
+        self._outruns_the_code = False  # it allows sizes at which the code could not make its inputs
         self.layout, self.dtypes = "any", [self.dtype]
         self.workloads: list[dict[str, Any]] = [{**self.axes.sizes, "dtype": self.dtype}]
         self.notes = [] if self.axes.is_complete else ["It is slow to try, so some of its sizes stay as they are."]
@@ -84,7 +89,58 @@ class Draft:
         return next(filter(None, cases), None)
 
     def call_at(self, case: Case) -> Call:
+        if self._outruns_the_code and not self.made:
+            return replace(self.call, inputs=self.reference().inputs(case))
         return self._build(self.axes.values(self.program, case.axes), "cpu")
+
+    def state_integers(self) -> None:
+        """Has the judge draw the indices, slots and lengths whose rules are found. `call.run` must take any sizes."""
+        names = [name for name, tensor in self.call.tensors.items() if is_index(tensor)]
+        if not names or not any(tensor.is_floating_point() for tensor in self.call.tensors.values()):
+            return
+        own = {}
+        with contextlib.suppress(Exception), WithoutLargeFloats():
+            own = self._build(self.axes.values(self.program, self.axes.sizes), "cpu").tensors
+        if all(name in own and not own[name].is_meta for name in names):
+            integers = {name: own[name] for name in names}
+            drawn = [name for name in names if self._origins[name] is not None]
+            sample = Sample(self.call.run, self._blanks_at, self.axes.sizes, self._limits, integers, drawn)
+            found, pinned = integer_values(sample)
+            self._limits |= {pinned: {"choice": [self.axes.sizes[pinned]]}} if pinned else {}
+            for name, values in found.items():
+                self._state(name, values)
+        if left := [name for name in names if name in self.made]:
+            self.notes.append(
+                f"No rule was found for the values of {', '.join(left)}, so reference.py's make_inputs makes them with "
+                f"your code. For more varied ones, take them out of it and give each in spec.yaml {KEYS}."
+            )
+        elif not self.made:
+            self._drop_the_codes_minima()
+
+    def _blanks_at(self, sizes: dict[str, int]) -> dict[str, Any]:
+        return self.call.inputs | {
+            name: tensor.new_empty([int(evaluate(extent, sizes)) for extent in self.axes.shapes[name]])
+            for name, tensor in self.call.tensors.items()
+        }
+
+    def _state(self, name: str, values: dict[str, Any]) -> None:
+        self._origins[name] = values
+        count = "*".join(str(each) if str(each).isidentifier() else f"({each})" for each in self.axes.shapes[name])
+        if values.get("unique") and count != values["index"] and names_in(relation := f"{count} <= {values['index']}"):
+            self.extras["where"] = [*self.extras.get("where", []), relation]
+
+    def _drop_the_codes_minima(self) -> None:
+        """A pool had to be large enough for the code's own draws, which are no longer used."""
+        stated = [values for values in self._origins.values() if isinstance(values, dict)]
+        bounds = [values["index"] if "index" in values else values["range"][1] for values in stated]
+        self._outruns_the_code = bool(stated)
+        for axis in {axis for bound in bounds for axis in names_in(bound)} & self._limits.keys():
+            self._limits[axis].pop("min", None)
+        for name, values in self._origins.items():
+            if isinstance(values, dict) and "range" in values and values.get("sorted"):  # offsets have two ends
+                for axis in self.axes.sizes.keys() & self.axes.shapes[name]:
+                    self._limits[axis] = {"min": 2} | self._limits.get(axis, {})
+        self._limits = {axis: limits for axis, limits in self._limits.items() if limits}
 
     def refine(self) -> None:
         if not self.axes.sizes:
@@ -111,8 +167,8 @@ class Draft:
                 {"value": plain(name, value), **keyword} if keyword or isinstance(value, dict) else plain(name, value)
             )
         origin, dtype = self._origins[name], dtype_of(value)
-        is_implied = dtype == ("int64" if isinstance(origin, int) else self.dtype)
         values = {"index": self._bound(name, origin)} if isinstance(origin, int) else origin
+        is_implied = dtype == ("int64" if isinstance(values, dict) and "index" in values else self.dtype)
         found = {"dtype": not is_implied and dtype, "values": values != "real" and values}
         found["layout"] = self.layout != "any" and self.layout
         return {"shape": self.axes.shapes[name], **{key: given for key, given in found.items() if given}, **keyword}
@@ -175,13 +231,17 @@ class Draft:
             affordable = [a for a in smaller if cost(spec, fixed[a]).elements <= _LARGEST_TRIED.elements]
             axis = next((axis for axis in affordable if not _refusal(reference, fixed[axis])), None)
             if not axis:
-                raise UsageError(f"the reference fails at {case.sizes} in {case.dtype}: {error}")
+                raise UsageError(f"the reference fails at {case.sizes} in {case.dtype}: {error}{self._advice()}")
             if shorter := self._outgrown_by(axis, case, reference):
                 self.extras["where"] = [*self.extras.get("where", []), f"{axis} >= {shorter}"]
                 continue
             raises[axis] += 1
             least = min(2 * case.axes[axis], self.axes.sizes[axis]) if raises[axis] <= _MOST_RAISES else None
             self._limits[axis] = self._limits.get(axis, {}) | {"min": least or self.axes.sizes[axis]}
+
+    def _advice(self) -> str:
+        names = [name for name, tensor in self.call.tensors.items() if is_index(tensor)]
+        return f". If {' or '.join(names)} is at fault, write spec.yaml yourself, with {KEYS}" if names else ""
 
     def _outgrown_by(self, axis: str, case: Case, reference: Reference) -> str | None:
         """The axis that a model's table, such as a mask or an embedding of positions, has to be as long as."""

@@ -18,6 +18,7 @@ from kernelmill.errors import SpecError, UsageError
 from kernelmill.execution.devices.storage import dtype_name
 from kernelmill.spec.binding import bind_shapes
 from kernelmill.spec.case import Case
+from kernelmill.spec.inputs import FloatRange
 from kernelmill.spec.limits import TENSOR_BYTES
 from kernelmill.spec.model import Spec
 
@@ -133,6 +134,7 @@ def _draft(op: str, name: str | None, source: str | None, function: Callable[...
     program = _program(example)
     head = {"op": op, **({"reference": name} if name else {})}
     draft = Draft(head, program, _builder(program, function), write_reference)
+    draft.state_integers()
     draft.refine()
     return draft
 
@@ -160,12 +162,17 @@ def _case_of(spec: Spec, example: str) -> Case:
     )
     refusal = UsageError(f"these inputs do not fit the spec, which takes ({wanted})")
     tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor)}
-    if len(args) + len(kwargs) > len(given.keys() & spec.inputs.keys()) or tensors.keys() != spec.tensors.keys():
+    present = {name: t for name, t in spec.tensors.items() if not t.optional or given.get(name) is not None}
+    if len(args) + len(kwargs) > len(given.keys() & spec.inputs.keys()) or tensors.keys() != present.keys():
         raise refusal
     scalars = {name: plain(name, given.get(name, scalar.levels[0])) for name, scalar in spec.scalars.items()}
-    following = [tensors[name] for name, t in spec.tensors.items() if not t.fixed_dtype]
+    floats = [
+        name for name, value in scalars.items() if isinstance(spec.inputs[name], FloatRange) and type(value) is int
+    ]
+    scalars |= {name: float(scalars[name]) for name in floats}
+    following = [tensors[name] for name, t in present.items() if not t.fixed_dtype]
     with contextlib.suppress(KeyError, ValueError):
-        shapes = [(name, tensor.shape, tensors[name].shape) for name, tensor in spec.tensors.items()]
+        shapes = [(name, tensor.shape, tensors[name].shape) for name, tensor in present.items()]
         axes, batch = bind_shapes(shapes, dict.fromkeys(spec.limits, range(TENSOR_BYTES)), scalars)
         case = Case(
             axes={axis: axes[axis] for axis in spec.limits},

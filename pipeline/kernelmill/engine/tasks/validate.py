@@ -29,7 +29,7 @@ def validate_kernel(
             case = facts["failing_case"] = validation.failing_case
             if not case or fault.transient or fault.verdict not in ("wrong", "crashed"):
                 raise
-            finding = shrink(harness, kernel, case, fault)
+            finding = shrink(harness, kernel, case, fault, validation.passed_cases)
             facts.update(_lesson(harness, kernel, finding))
             raise finding.fault from None
 

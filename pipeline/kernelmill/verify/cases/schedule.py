@@ -16,6 +16,7 @@ from kernelmill.spec.inputs import Choice, DType, TensorInput
 from kernelmill.spec.loader import spec_path
 from kernelmill.spec.model import Spec
 from kernelmill.verify.cases.layouts import layouts_of
+from kernelmill.verify.cases.ranges import ranges_of, special_ranges_of
 from kernelmill.verify.cases.sizes import (
     aligned_ladder,
     around,
@@ -31,7 +32,6 @@ from kernelmill.verify.cases.sizes import (
     widest_dtype,
 )
 from kernelmill.verify.cases.special import SpecialCases
-from kernelmill.verify.cases.values import ranges_of, special_ranges_of
 
 SMALL = Budget(elements=4096, volume=2**17, rows=40)
 INT32_ELEMENTS = 2**31

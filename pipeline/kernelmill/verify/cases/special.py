@@ -11,8 +11,9 @@ from kernelmill.spec.case import ABSENT, Case
 from kernelmill.spec.inputs import Choice, DType
 from kernelmill.spec.model import Spec
 from kernelmill.verify.cases.layouts import DENSE, layouts_of
+from kernelmill.verify.cases.ranges import ranges_of, special_ranges_of
 from kernelmill.verify.cases.sizes import allowed, around, fits, ladder, outer_axes, resized, widest_dtype
-from kernelmill.verify.cases.values import NAN, UNUSED_NAN, ranges_of, special_ranges_of
+from kernelmill.verify.cases.values import NAN, UNUSED_NAN
 
 _ROWS, _ROW = (5, 6, 7), (37, 41, 45)  # enough rows for each pattern of values, and no size that fills a block
 _FEW = (2, 3)
@@ -102,7 +103,7 @@ class SpecialCases:
             for name, given in spec.varying.items()
             if isinstance(given, Choice)
         }
-        for turn in range(max(map(len, [dtypes, *choices.values()]))):
+        for turn in range(max([len(dtypes), *map(len, choices.values())])):
             scalars = first.scalars | {name: levels[turn % len(levels)] for name, levels in choices.items()}
             yield Case(axes={}, dtype=dtypes[turn % len(dtypes)], scalars=scalars)
 

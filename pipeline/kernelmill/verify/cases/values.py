@@ -1,75 +1,49 @@
-"""Draws the values of an input. Each way to draw them is called a range."""
+"""Draws the values of an input. Each way to draw them is called a range.
+
+Each repro script gets a copy of this module.
+"""
 
 import math
+from dataclasses import dataclass
 
 import torch
-
-from kernelmill.spec.case import ABSENT
-from kernelmill.spec.inputs import DType, Index, Range, TensorInput
 
 UNIT = "unit"
 NAN, UNUSED_NAN = "nan", "unused-nan"  # plain values, until oracle/nans.py has planted NaN among them
 # Each is tried if the one before makes the reference's integer arithmetic overflow.
 INTEGER_RANGES = ["full", "wide", "past-float32", "large", UNIT]
 
-_RANGES = {
-    "real": [UNIT, "small", "large", "shifted", "mixed", "tied"],
-    "logits": [UNIT, "small", "large", "sunken", "masked"],
-    "positive": [UNIT, "small", "large"],
-    "probabilities": [UNIT, "peaked"],
-}
 _SCALES = {"small": 1e-3, "large": 1e3, "peaked": 5.0}
 _DECADES = 4  # of the tails, on either side of 1
 
 
-def ranges_of(tensor: TensorInput) -> list[str]:
-    """Those that are combined with every size, dtype and layout."""
-    values = tensor.values
-    if isinstance(values, Index):
-        ranges = [UNIT, *["repeated"] * (not values.unique), *["marked"] * bool(values.also)]
-    elif tensor.dtype == "bool":
-        ranges = [UNIT]
-    elif isinstance(values, Range):
-        ranges = [UNIT, "tails", "repeated"]
-    else:
-        ranges = [UNIT, "full", "large", "tied"] if "int" in (tensor.dtype or "") else _RANGES[values]
-    return ranges + [ABSENT] * tensor.optional
+@dataclass(frozen=True)
+class Drawing:
+    """All that decides one input's values on a kind of device."""
 
+    kind: str  # the word of the spec's `values`, or "index" or "range"
+    within: str
+    shape: list[int]
+    dtype: torch.dtype
+    seed: int
+    bounds: tuple[float, float] | None = None
+    is_sorted: bool = False
+    is_unique: bool = False
+    markers: tuple[int, ...] = ()
 
-def special_ranges_of(tensor: TensorInput, case_dtype: DType) -> list[str]:
-    """Those with values that ops treat specially. Each gets cases of its own."""
-    values, is_float = tensor.values, "float" in tensor.dtype_in(case_dtype)
-    nans = [NAN, UNUSED_NAN] * (is_float and not tensor.finite)
-    if isinstance(values, Index):
-        return ["lowest", "highest", *["all-marked"] * bool(values.also)]
-    if isinstance(values, Range):
-        return ["lowest", "highest", "zeros", "peaks", "tails", *nans]
-    if values == "probabilities":
-        return ["zeros", "peaks", *nans]
-    zeros = ["zeros", "all-zero"] * (values != "positive")
-    return [*zeros, "peaks", *(["tails", *nans] if is_float else INTEGER_RANGES[:-1])]
-
-
-def draw(
-    tensor: TensorInput,
-    within: str,
-    shape: list[int],
-    dtype: torch.dtype,
-    bounds: tuple[float, float] | None,
-    generator: torch.Generator,
-) -> torch.Tensor:
-    """`bounds` are those that the spec states."""
-    if not math.prod(shape):
-        return torch.empty(shape, dtype=dtype, device=generator.device)
-    if isinstance(tensor.values, str):
-        drawer = _floats if dtype.is_floating_point else _integers
-        return drawer(tensor.values, within, shape, dtype, generator).to(dtype)
-    assert bounds
-    if isinstance(tensor.values, Index):
-        values = _indices(tensor.values, within, shape, int(bounds[1]), generator)
-    else:
-        values = _bounded(within, shape, dtype, *bounds, generator)
-    return (values.sort().values if tensor.values.sorted else values).to(dtype)
+    def on(self, device: str) -> torch.Tensor:
+        within, shape, dtype = self.within, self.shape, self.dtype
+        generator = torch.Generator(device).manual_seed(self.seed)
+        if not math.prod(shape):
+            return torch.empty(shape, dtype=dtype, device=device)
+        if not self.bounds:
+            drawer = _floats if dtype.is_floating_point else _integers
+            values = drawer(self.kind, within, shape, dtype, generator)
+        elif self.kind == "index":
+            values = _indices(self, int(self.bounds[1]), generator)
+        else:
+            values = _bounded(within, shape, dtype, *self.bounds, generator)
+        return (values.sort().values if self.is_sorted else values).to(dtype)
 
 
 def _floats(kind: str, within: str, shape: list[int], dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
@@ -128,9 +102,9 @@ def _integers(kind: str, within: str, shape: list[int], dtype: torch.dtype, gene
     return values
 
 
-def _indices(index: Index, within: str, shape: list[int], last: int, generator: torch.Generator) -> torch.Tensor:
-    count = math.prod(shape)
-    if index.unique:  # one from each of as many even stretches
+def _indices(drawing: Drawing, last: int, generator: torch.Generator) -> torch.Tensor:
+    within, shape, count = drawing.within, drawing.shape, math.prod(drawing.shape)
+    if drawing.is_unique:  # one from each of as many even stretches
         edges = torch.arange(count + 1, device=generator.device) * (last + 1) // count
         values = edges[:-1] + _between(0, last, [count], generator) % edges.diff()
         if within in ("lowest", "highest"):
@@ -142,7 +116,7 @@ def _indices(index: Index, within: str, shape: list[int], last: int, generator: 
         values = _bounded(within, shape, torch.int64, 0, last, generator)
     if within in ("marked", "all-marked"):
         turns = _shuffled(torch.arange(count, device=generator.device), shape, generator)
-        markers = torch.tensor(index.also, device=generator.device)[turns % len(index.also)]
+        markers = torch.tensor(drawing.markers, device=generator.device)[turns % len(drawing.markers)]
         values = markers if within == "all-marked" else markers.where(3 * turns < count - 1, values)
     return values
 

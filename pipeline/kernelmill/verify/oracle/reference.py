@@ -25,17 +25,19 @@ from kernelmill.records.op import SpecRecord
 from kernelmill.spec.case import ABSENT, Case
 from kernelmill.spec.example import OWN_VALUES, Example
 from kernelmill.spec.expression import evaluate
-from kernelmill.spec.inputs import TensorInput
 from kernelmill.spec.loader import SPECS, spec_path
 from kernelmill.spec.model import REFERENCE_FILE
-from kernelmill.verify.cases import values
+from kernelmill.verify.cases.ranges import drawing_of
+from kernelmill.verify.cases.values import UNIT, Drawing
 from kernelmill.verify.oracle import constants
 from kernelmill.verify.oracle.guards import Guarded
+from kernelmill.verify.oracle.operators import SCATTERS
 from kernelmill.verify.oracle.widening import NeedsMemory, Widening
 
 Inputs = dict[str, Any]
 
 _HUGE_ELEMENTS = 2**29
+_SEED_STEP = 0x9E3779B1  # a generator on the CPU heeds only the low 32 bits of its seed
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,10 @@ class Outline:
     @property
     def tensors(self) -> list[torch.Tensor]:
         return self.outputs + self.mutated
+
+    @property
+    def writes_may_collide(self) -> bool:
+        return bool(self.operators & SCATTERS)
 
 
 class Reference:
@@ -82,16 +88,23 @@ class Reference:
         return pinned
 
     def inputs(self, case: Case) -> Inputs:
-        generator = torch.Generator(self._device).manual_seed(case.seed)
-        bindings, shapes = self.spec.bindings(case), self.spec.shapes(case)
-        made = self._made_inputs(case, generator)
+        bindings, shapes, made = self.spec.bindings(case), self.spec.shapes(case), self._made_inputs(case)
         drawn = {
-            name: self._draw(name, tensor, shapes[name], case, generator)
-            for name, tensor in self.spec.tensors.items()
+            name: self._draw(name, self.drawing(name, case), shapes[name]).expand(shapes[name]).contiguous()
+            for name in self.spec.tensors
             if name not in made
         }
         absent = {name: None for name, within in case.ranges.items() if within == ABSENT}
         return {name: (bindings | drawn | made | absent)[name] for name in self.spec.inputs}
+
+    def drawing(self, name: str, case: Case) -> Drawing:
+        """Each input has a seed of its own, so that its values stay while the others' ranges change."""
+        tensor, bindings = self.spec.tensors[name], self.spec.bindings(case)
+        shape = tensor.shape_at(bindings, case.batch)
+        distinct = [min(shape[0], 1), *shape[1:]] if shape and case.layouts.get(name) == "broadcast" else shape
+        seed = (case.seed + _SEED_STEP * (1 + list(self.spec.tensors).index(name))) % 2**64
+        dtype, within = getattr(torch, tensor.dtype_in(case.dtype)), case.ranges.get(name, UNIT)
+        return drawing_of(tensor, within, distinct, dtype, tensor.bounds_at(bindings, case.dtype), seed)
 
     def outline(self, case: Case, inputs: Inputs) -> Outline:
         if max(tensor.numel() for tensor in tensors_of(inputs).values()) > _HUGE_ELEMENTS:
@@ -150,23 +163,20 @@ class Reference:
             operators=guarded.names,
         )
 
-    def _draw(self, name: str, tensor: TensorInput, shape: list[int], case: Case, rng: torch.Generator) -> torch.Tensor:
-        dtype, within = getattr(torch, tensor.dtype_in(case.dtype)), case.ranges.get(name, values.UNIT)
-        distinct = [min(shape[0], 1), *shape[1:]] if shape and case.layouts.get(name) == "broadcast" else shape
-        bounds = tensor.bounds_at(self.spec.bindings(case), case.dtype)
-        own = self._example.get(name) if within == OWN_VALUES else None
-        is_cut = own is not None and list(own.shape) != shape
-        if own is None or own.ndim != len(shape) or any(map(operator.gt, shape, own.shape)) or (bounds and is_cut):
-            drawn = values.draw(tensor, within, distinct, dtype, bounds, rng)
-        else:
-            drawn = own[tuple(map(slice, distinct))].to(dtype, copy=True)
-        return drawn.expand(shape).contiguous()
+    def _draw(self, name: str, drawing: Drawing, shape: list[int]) -> torch.Tensor:
+        own = self._example.get(name) if drawing.within == OWN_VALUES else None
+        if own is None or own.ndim != len(shape) or any(map(operator.gt, shape, own.shape)):
+            return drawing.on(self._device)
+        if drawing.bounds and list(own.shape) != shape:  # its indices may be too large for the smaller case
+            return drawing.on(self._device)
+        return own[tuple(map(slice, drawing.shape))].to(drawing.dtype, copy=True)
 
-    def _made_inputs(self, case: Case, generator: torch.Generator) -> Inputs:
+    def _made_inputs(self, case: Case) -> Inputs:
         if not hasattr(self._module, "make_inputs"):
             return {}
+        generator = torch.Generator(self._device).manual_seed(case.seed)
         arguments = case.sizes, getattr(torch, case.dtype), generator, torch.device(self._device)
-        made = self._guarded("make_inputs", lambda: dict(self._module.make_inputs(*arguments)))
+        made: Inputs = self._guarded("make_inputs", lambda: dict(self._module.make_inputs(*arguments)))
         for name, value in made.items():
             if name not in self.spec.inputs:
                 raise SpecError(f'{self._file}: make_inputs returns "{name}", which is not an input')

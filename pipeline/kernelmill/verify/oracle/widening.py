@@ -49,7 +49,7 @@ class Wide(torch.Tensor):
         call = Call(func, list(args), kwargs or {})
         return call.with_tensors(lambda given: given.held.to(given.dtype) if isinstance(given, Wide) else given)()
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"{self.dtype}{list(self.shape)}"
 
     def tolist(self) -> Any:
@@ -148,6 +148,8 @@ class Widening(TorchDispatchMode):
                 result = wide() if is_exact else self.disturbance.result_of(wide)
         finally:
             torch.set_default_dtype(torch.float32)
+        if is_computed and role == "move" and isinstance(result, tuple) and result[-1].dtype == torch.int64:
+            self.decisions.jump(result[1])  # where a pooled or running maximum lies
         for tensor in tensors_in(result):
             may_not_fit = (role == "make" and "empty" not in call.name) or call.name in _EXACT_ON_INTEGERS
             if is_computed or not is_exact or (may_not_fit and not _fits(tensor, dtype)):

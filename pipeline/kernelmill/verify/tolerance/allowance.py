@@ -58,6 +58,10 @@ class Allowance:
         """If not, no run after torch's own can make a NaN or another integer right."""
         return self._decisions.are_open or self._rounds
 
+    @property
+    def has_ties(self) -> bool:
+        return bool(self._decisions.choices) and self._decisions.are_open
+
     def expectations(self, found: list[torch.Tensor], depth: int) -> list[Expectation]:
         """`found` only says which way the kernel has broken ties."""
         self._widen(depth)

@@ -1,5 +1,6 @@
 """Holds one output against its expectation, a chunk at a time. Each repro script gets a copy of this module."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -52,14 +53,15 @@ class Expectation:
             truth = theirs.where(self.free, truth)
         return replace(self, truth=truth, span=None, free=None)
 
-    def at(self, places: torch.Tensor) -> "Expectation":
-        """Of some elements, by their indices into the flattened truth."""
+    def part(self, pick: Callable[[torch.Tensor], torch.Tensor]) -> "Expectation":
+        """Of the elements that `pick` takes from a tensor of the truth's shape."""
 
-        def pick(part: torch.Tensor) -> torch.Tensor:
-            return part.expand_as(self.truth).take(places) if part.ndim else part
+        def picked(whole: Any) -> Any:
+            if isinstance(whole, tuple):
+                return tuple(map(picked, whole))
+            return whole if whole is None or whole.ndim < self.truth.ndim else pick(whole.expand_as(self.truth))
 
-        units = self.noise, self.rounding, self.spread, self.shared_in_row, self.shared_in_all
-        return Expectation(self.truth.take(places), *map(pick, units))
+        return Expectation(**{name: picked(whole) for name, whole in vars(self).items()})
 
 
 @dataclass
@@ -97,7 +99,7 @@ class Tally:
         places = differs.flatten().nonzero()[:, 0]
         if not len(places):
             return
-        found, wanted = bits(found).take(places).view(found.dtype), expected.at(places)
+        found, wanted = bits(found).take(places).view(found.dtype), expected.part(lambda whole: whole.take(places))
         if found.is_floating_point():
             excess, mean, signed = self._weigh(found, wanted)
             if truth.ndim > 1 and truth.shape[-1] >= _FEWEST_FOR_A_MEAN:

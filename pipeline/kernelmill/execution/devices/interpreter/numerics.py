@@ -89,8 +89,29 @@ def _is_for_fp8_cores(a: Any, total: Any, imprecise_terms: int) -> bool:
     return len(total) >= _FP8_ROWS and min(a.data.shape[1], imprecise_terms) >= _FP8_TERMS
 
 
+def _skip_nans() -> None:
+    """A GPU's maximum and minimum do, unless told otherwise. The interpreter may pass a NaN on, or raise."""
+    InterpreterBuilder.create_maxnumf = lambda builder, a, b: builder.binary_op(a, b, np.fmax)
+    InterpreterBuilder.create_minnumf = lambda builder, a, b: builder.binary_op(a, b, np.fmin)
+
+    @around(InterpreterBuilder, "create_clampf")
+    def _clamp(_: Hook, builder: Any, x: Any, low: Any, high: Any, propagate_nans: Any) -> Any:
+        larger, smaller = (np.maximum, np.minimum) if propagate_nans.name == "ALL" else (np.fmax, np.fmin)
+        return builder.binary_op(builder.binary_op(x, low, larger), high, smaller)
+
+    @around(interpreter.ReduceOps, "min_max")
+    def _extreme(original: Hook, reduction: Any, given: Any, val_reduce_op: Hook, idx_reduce_op: Any = None) -> Any:
+        extreme = np.fmax.reduce if "max" in val_reduce_op.__name__ else np.fmin.reduce
+
+        def first(values: Any, axis: int | None, keepdims: bool) -> Any:
+            return np.argmax(values == extreme(values, axis=axis, keepdims=True), axis=axis, keepdims=keepdims)
+
+        return original(reduction, given, extreme, idx_reduce_op and first)
+
+
 def install() -> None:
     np.seterr(all="ignore")
+    _skip_nans()
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, max_num_imprecise_acc_default=_NEVER)
     InterpreterBuilder.get_bf16 = lambda _, value: _rounded(np.array([value], np.float32), tl.bfloat16)
@@ -98,7 +119,10 @@ def install() -> None:
     @around(InterpreterBuilder, "cast_impl", "create_fp_to_fp")
     def _cast(_: Hook, __: Any, source: Any, target: Any, rounding: Any = None) -> Any:
         toward_zero = rounding is not None and rounding.name == "RTZ"
-        return _rounded(_widened(source).data, target.scalar, toward_zero=toward_zero)
+        values = _widened(source).data
+        if target.scalar.is_int() and values.dtype.kind == "f":
+            values = np.where(np.isnan(values), 0, values)
+        return _rounded(values, target.scalar, toward_zero=toward_zero)
 
     @around(InterpreterBuilder, "binary_op", "unary_op", "ternary_op", "create_fma")
     def _elementwise(original: Hook, builder: Any, *operands: Any) -> Any:
