@@ -60,3 +60,19 @@ def test_a_single_value_that_is_nearly_right_is_not_laid_to_the_masks(apart, top
     finding = Finding(Case(axes={"N": 1}, dtype="float32"), fault, fixes={("round", "N"): 1024})
     hints = hints_for(harness_of("vector_add"), Kernel("kernel.py", add().encode()), finding)
     assert fault.failure.topic(tuple(hint.topic for hint in hints)) == topic
+
+
+@pytest.mark.parametrize(
+    ("within", "got", "advice"),
+    [
+        ("large", float("inf"), ": look for an overflow"),
+        ("large", 3.898, ""),
+        ("zeros", float("nan"), ": look for a division by zero, or 0 * log 0"),
+        ("masked", 0.5, ""),
+    ],
+)
+def test_a_hint_advises_only_what_the_wrong_value_supports(within, got, advice):
+    case, fault = Case(axes={"N": 9}, dtype="float32", ranges={"x": within}), KernelFault("wrong-values", got=got)
+    finding = Finding(case, fault, fixes={("ranges", "x"): "unit"})
+    (hint,) = hints_for(harness_of("vector_add"), Kernel("kernel.py", add().encode()), finding)
+    assert hint.text == f"It passes when x has ordinary values{advice}."
