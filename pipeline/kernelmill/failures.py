@@ -55,12 +55,7 @@ KINDS = {
         "row {row} is off throughout, by {excess:.2g} times the allowed mean error; " + _WORST,
         "values",
     ),
-    "nan-lost": Kind(
-        "wrong",
-        "nan",
-        "loses a NaN: the reference gives {count} of them, and it gives none there; first at {place}: {apart}",
-        "values",
-    ),
+    "nan-lost": Kind("wrong", "nan", "loses a NaN that the reference passes on, at {place}: {apart}", "values"),
     "check-failed": Kind("wrong", "wrong-values", symptom="values"),
     "wrong-shape": Kind("wrong", "shape-and-dtype", "returns {got}, but the reference returns {expected}"),
     "out-of-bounds": Kind("wrong", "out-of-bounds", symptom="memory"),
@@ -196,5 +191,6 @@ def _apart(got: Any, expected: Any) -> str:
     """Both numbers, with enough digits to differ."""
     if not (isinstance(got, float) and isinstance(expected, float)):
         return f"got {got}, expected {expected}"
+    got, expected = got + 0.0, expected + 0.0  # -0 is 0
     digits = next((digits for digits in range(2, 17) if f"{got:.{digits}g}" != f"{expected:.{digits}g}"), 16) + 1
     return f"got {got:.{digits}g}, expected {expected:.{digits}g}"

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 EPS = tl.constexpr(1e-8)
+ONE_NAN = tl.constexpr(1 << 16)  # a count holds the zeros in its low half, and the NaNs in its high half
 TILE = 1024
 
 
@@ -18,10 +19,16 @@ def load_edges(adjacency_ptr, i, offs_n, N):
 
 @triton.jit
 def load_incoming(messages_ptr, i, offs_n, offs_s, edges, N, S):
-    """The messages to i, with 1 for a zero and where there is no edge; and where the zeros are."""
+    """The messages to i, with 1 for a zero, a NaN or no edge; and the count of each zero and NaN."""
     ptrs = messages_ptr + (offs_n.to(tl.int64) * N + i) * S + offs_s
     m = tl.load(ptrs, edges & (offs_s < S), other=1.0).to(tl.float32)
-    return tl.where(m == 0, 1.0, m).to(tl.float64), (m == 0).to(tl.int32)
+    count = tl.where(m != m, ONE_NAN, (m == 0).to(tl.int32))
+    return tl.where(count > 0, 1.0, m).to(tl.float64), count
+
+
+@triton.jit
+def counted_factor(count):
+    return tl.where(count >= ONE_NAN, float("nan"), (count == 0).to(tl.float32))
 
 
 @triton.jit
@@ -34,22 +41,22 @@ def update(messages_ptr, potentials_ptr, adjacency_ptr, out_ptr, N, S, BLOCK_N: 
     i = tl.program_id(0).to(tl.int64)
     offs_s = tl.arange(0, BLOCK_S)[None, :]
     products = tl.full([BLOCK_N, BLOCK_S], 1.0, tl.float64)
-    zeros = tl.zeros([BLOCK_N, BLOCK_S], tl.int32)
+    counts = tl.zeros([BLOCK_N, BLOCK_S], tl.int32)
     for start in range(0, N, BLOCK_N):
         offs_n = start + tl.arange(0, BLOCK_N)[:, None]
         edges = load_edges(adjacency_ptr, i, offs_n, N)
-        factor, is_zero = load_incoming(messages_ptr, i, offs_n, offs_s, edges, N, S)
+        factor, count = load_incoming(messages_ptr, i, offs_n, offs_s, edges, N, S)
         products *= factor
-        zeros += is_zero
+        counts += count
     potential = tl.load(potentials_ptr + i * S + offs_s, offs_s < S, other=0.0).to(tl.float32)
     product = tl.reduce(products, 0, times, keep_dims=True) * potential
-    all_zeros = tl.sum(zeros, 0, keep_dims=True)
+    all_counts = tl.sum(counts, 0, keep_dims=True)
 
     for start in range(0, N, BLOCK_N):
         offs_n = start + tl.arange(0, BLOCK_N)[:, None]
         edges = load_edges(adjacency_ptr, i, offs_n, N)
-        factor, is_zero = load_incoming(messages_ptr, i, offs_n, offs_s, edges, N, S)
-        others = tl.where(edges & (is_zero == all_zeros), product / factor, 0.0)
+        factor, count = load_incoming(messages_ptr, i, offs_n, offs_s, edges, N, S)
+        others = tl.where(edges, product / factor * counted_factor(all_counts - count), 0.0)
         new = (others * (1 / (tl.sum(others, 1, keep_dims=True) + EPS))).to(tl.float32)
         tl.store(out_ptr + (i * N + offs_n) * S + offs_s, new, (offs_n < N) & (offs_s < S))
 

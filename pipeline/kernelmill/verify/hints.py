@@ -18,6 +18,7 @@ from kernelmill.verify.harness import Harness
 from kernelmill.verify.shrink import Finding
 
 _REDUCTIONS = {"sum", "max", "min", "argmax", "argmin", "reduce", "cumsum", "dot"}
+_BLOCK = 64
 _DROP_NAN = {"maximum", "minimum", "max", "min", "clamp", "where"}
 
 
@@ -65,6 +66,8 @@ def locate_stray_access(harness: Harness, kernel: Kernel, finding: Finding) -> s
 
 def _from_fixes(kernel: Kernel, finding: Finding) -> Iterator[Hint]:
     case, failure, in_values = finding.case, finding.fault.failure, finding.fault.symptom == "values"
+    # A fault that needs certain values also passes where there are too few values to have one of them.
+    least_telling = _BLOCK if any(part == "ranges" for part, _ in finding.fixes) else 3
     for (part, name), fix in finding.fixes.items():
         if part == "layouts":
             lines = _lines(kernel, {"load"}, name)
@@ -92,7 +95,7 @@ def _from_fixes(kernel: Kernel, finding: Finding) -> Iterator[Hint]:
             advice = f"what masked lanes hold when they are reduced{lines}" if lines else "the masks"
             size = "whole blocks" if case.axes[name].bit_count() == 1 else "a power of two"
             yield Hint(f"It passes when {name} is {size} ({fix}): check {advice}.", "masked-lanes")
-        elif fix > 2 and ("round", name) not in finding.fixes:
+        elif fix >= least_telling and ("round", name) not in finding.fixes:
             yield Hint(f"It passes at {name} = {fix} and fails at {case.axes[name]}.")
 
 
@@ -108,7 +111,7 @@ def _about_values(kernel: Kernel, within: str, failure: Failure) -> Hint | None:
         return Hint("look at what it does with the values of `also`")
     if within == "masked" and is_nan:
         return Hint("look for -inf minus -inf", "precision")
-    if within in ("zeros", "all-zero", "tied") and _is_lost(failure):
+    if within in ("zeros", "all-zero", "tied", "peaks") and _is_lost(failure):
         return Hint("look for a division by zero, or 0 * log 0", "nan")
     if within in ("large", "tails", "shifted", "mixed") and _is_lost(failure):
         return Hint("look for an overflow", "precision")

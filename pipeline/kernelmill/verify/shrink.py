@@ -20,6 +20,7 @@ from kernelmill.verify.validator import Validator
 
 _SECONDS = 15  # without the waits for a busy device
 _LARGEST_RETRIED = 2**27
+_TRIES = 3
 _WHOLE_BLOCKS, _RAGGED = 1024, 3
 
 
@@ -73,6 +74,8 @@ class _Search:
             self._try_plainer(part, name, finding.fixes[part, name])  # it may have fixed the larger case by luck
         for axis in spec.limits:
             self._round_up(axis)
+            if (size := finding.fixes.get(("smaller", axis))) and not self._passes_at(axis, size):
+                del finding.fixes["smaller", axis]
 
     def _find_earlier(self, cases: list[Case]) -> None:
         """The last call alone; or else all of them, halved for as long as one half is enough."""
@@ -113,11 +116,14 @@ class _Search:
         size = self.finding.case.axes[axis]
         power = 1 << max(size - 1, 0).bit_length()
         for rounder in sorted({power, max(power, _WHOLE_BLOCKS)} - {size}):
-            case = resized(self.finding.case, {axis: rounder})
-            twice = case, case.model_copy(update={"seed": case.seed + 1})  # other sizes have other values
-            if rounder <= self._harness.spec.largest(axis) and all(self._passes(each, adopt=False) for each in twice):
+            if rounder <= self._harness.spec.largest(axis) and self._passes_at(axis, rounder):
                 self.finding.fixes["round", axis] = rounder
                 return
+
+    def _passes_at(self, axis: str, size: int) -> bool:
+        """Another size has other values, with which it may pass once by luck."""
+        case = resized(self.finding.case, {axis: size})
+        return all(self._passes(case.model_copy(update={"seed": case.seed + at}), adopt=False) for at in range(_TRIES))
 
     def _passes(
         self, case: Case, *, adopt: bool = True, clearly: bool = True, after: Sequence[Case] = ()

@@ -17,6 +17,7 @@ from kernelmill.verify.cases.values import NAN, UNUSED_NAN
 
 _ROWS, _ROW = (5, 6, 7), (37, 41, 45)  # enough rows for each pattern of values, and no size that fills a block
 _FEW = (2, 3)
+_TINY_DRAWS = 6
 _TAIL_ROWS = 16  # a decade to a row, with each sign
 _FAR_APART = 2**15 + 1
 _LONG = Budget(elements=2**18, volume=2**22, rows=1e9)
@@ -91,6 +92,9 @@ class SpecialCases:
             for name in names[: 1 if at else None]:
                 yield self._with(self._sized(variant), {name: NAN})
                 yield self._with(self._sized(variant), {name: UNUSED_NAN} | marked)
+                # Which places are unused may depend on other inputs, such as a mask, and tiny cases differ most.
+                for _ in range(0 if at else _TINY_DRAWS):
+                    yield self._with(self._sized(variant, tiny=True), {name: UNUSED_NAN} | marked)
             if names and not at and (longest := self._longest_rows(names[0])):
                 yield self._with(longest, {names[0]: NAN})
 
@@ -111,13 +115,16 @@ class SpecialCases:
         tensors = self._spec.tensors
         return {name: within for name, t in tensors.items() if within in ranges_of(t) + special_ranges_of(t, dtype)}
 
-    def _sized(self, case: Case, *, tall: str | None = None, longer: bool = False, few: bool = False) -> Case:
+    def _sized(
+        self, case: Case, *, tall: str | None = None, longer: bool = False, few: bool = False, tiny: bool = False
+    ) -> Case:
         """Small, yet with several rows. `tall` names an input that is to have more."""
         spec, outer = self._spec, outer_axes(self._spec)
         row = tuple(8 * size for size in _ROW) if longer else _ROW
         wishes = {
             axis: (_ROWS if axis in outer[:2] and not few else _FEW) if axis in outer else row for axis in spec.limits
         }
+        wishes = dict.fromkeys(wishes, _FEW) if tiny else wishes
         rows = [extent for extent in spec.tensors[tall].shape[:-1] if extent in spec.limits] if tall else []
         wishes |= {axis: (_TAIL_ROWS,) if axis == rows[-1] else _FEW for axis in rows}
         is_batch_tall = tall and not rows and BATCH in spec.tensors[tall].shape

@@ -16,7 +16,7 @@ _RANGE_WORDS = {
     UNUSED_NAN: "with NaN where the reference ignores it",
     "zeros": "with zeros and rows of zeros",
     "all-zero": "all zeros",
-    "peaks": "with tied maxima and minima",
+    "peaks": "with ties and rows of zeros",
     "tails": "every order of magnitude",
     "full": "its dtype's whole range",
     "marked": "some values from `also`",

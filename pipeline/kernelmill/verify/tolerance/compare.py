@@ -125,7 +125,7 @@ class Tally:
     def _weigh(self, found: torch.Tensor, expected: Expectation) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Each element's error as a share of what is allowed: for one element, for a mean, for a row's bias."""
         truth = expected.truth
-        unwritten = (bits(found) == -1) & ~truth.isnan()
+        unwritten = (bits(found) == -1) & ~truth.isnan() & (found.itemsize > 1)  # 0/0 has those bits in float8
         # At the end of its dtype a result may overflow by a rounding, or be held at the largest value.
         largest, dtype, found = torch.finfo(found.dtype).max, found.dtype, found.double()
         found, truth = (side.where(truth.isinf(), side.clamp(-largest, largest)) for side in (found, truth))

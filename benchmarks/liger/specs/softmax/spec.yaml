@@ -1,0 +1,8 @@
+op: softmax
+inputs:
+  x: {shape: [M, N], values: logits}
+dtypes: [float32, bfloat16]
+workloads:
+  - {M: 2048, N: 4096, dtype: bfloat16}
+versions:
+  - {name: liger, entry: "liger_kernel.transformers.functional:liger_softmax"}

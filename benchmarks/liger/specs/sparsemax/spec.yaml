@@ -1,0 +1,10 @@
+op: sparsemax
+inputs:
+  x: {shape: [M, N]}
+  dim: -1
+allow_torch: [sort]
+dtypes: [float32, bfloat16]
+workloads:
+  - {M: 2048, N: 4096, dtype: bfloat16}
+versions:
+  - {name: liger, entry: "liger_kernel.transformers.functional:liger_sparsemax"}

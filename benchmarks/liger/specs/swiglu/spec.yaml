@@ -1,0 +1,9 @@
+op: swiglu
+inputs:
+  gate: {shape: [M, N]}
+  up: {shape: [M, N]}
+dtypes: [float32, bfloat16]
+workloads:
+  - {M: 2048, N: 4096, dtype: bfloat16}
+versions:
+  - {name: liger, entry: "liger_kernel.transformers.functional:liger_swiglu"}
