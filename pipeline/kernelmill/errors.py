@@ -1,5 +1,6 @@
 """Whose fault it is decides what happens: a kernel's fault is a result, any other fails the job."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -49,7 +50,7 @@ class KernelFault(Exception):
         self.detail = detail
         self.transient = transient  # a busy machine could have caused it, so it has to happen twice
         self.in_repeat = False  # the first call of its case was right
-        self.evidence: Any = None  # for a repro script: what was expected where its values are wrong
+        self.evidence: Callable[[], Any] = lambda: None  # for a repro script: what was expected of wrong values
 
     def note(self, **fields: Any) -> None:
         self.failure = replace(self.failure, **fields)

@@ -1,5 +1,6 @@
 """A case with its inputs drawn, and the answers that are right for them."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -61,10 +62,10 @@ class DrawnCase:
         return tallies
 
     def expectations(
-        self, found: list[torch.Tensor], depth: int = THOROUGH
+        self, found: list[torch.Tensor], depth: int = THOROUGH, first: int = 0
     ) -> Iterator[tuple[list[list[int]], list[torch.Tensor], list[Expectation]]]:
-        """For each chunk: where it begins in each output, its part of what was found, and what is right there."""
-        for chunk, allowance in self._allowances():
+        """For each chunk from `first`: where it begins in each output, its part of `found`, and what is right there."""
+        for chunk, allowance in itertools.islice(self._allowances(), first, None):
             pairs = list(zip(found, allowance.truths, strict=True))
             origins = [chunk.origin_in(whole, truth, self._harness.spec) for whole, truth in pairs]
             parts = [region(whole, origin, truth) for (whole, truth), origin in zip(pairs, origins, strict=True)]

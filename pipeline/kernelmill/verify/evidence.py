@@ -1,5 +1,8 @@
 """What was expected of an answer, in a form that is small enough to be stored beside a repro script."""
 
+import functools
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +11,8 @@ from torch.utils._pytree import tree_map_only
 
 from kernelmill.spec.case import Case
 from kernelmill.verify.drawn import DrawnCase
+from kernelmill.verify.oracle.reference import tensors_of
+from kernelmill.verify.tolerance.allowance import ORACLE
 from kernelmill.verify.tolerance.compare import Expectation
 
 _MOST_ELEMENTS = 2**19
@@ -25,15 +30,28 @@ def evidence_of(
     drawn: DrawnCase, found: list[torch.Tensor], output: int = 0, place: list[int] | None = None
 ) -> Evidence:
     """With ties broken as in `found`. Of a large output only the rows around that place are kept."""
-    for origins, _, expectations in drawn.expectations(found):
-        within = [at - start for at, start in zip(place or (), origins[output], strict=False)]
-        if all(at < size for at, size in zip(within, expectations[output].truth.shape, strict=False)):
+    first, within = 0, list[int]()
+    for number, (origins, parts, _) in enumerate(drawn.expectations(found, ORACLE) if place else ()):
+        first, within = number, [at - start for at, start in zip(place or (), origins[output], strict=True)]
+        if all(map(operator.lt, within, parts[output].shape)):
             break
-    parts = [
+    origins, _, expectations = next(drawn.expectations(found, first=first))
+    kept = [
         _around(within if number == output else [], origin, expected)
         for number, (origin, expected) in enumerate(zip(origins, expectations, strict=True))
     ]
-    return Evidence(drawn.case, drawn.outline.outputs, drawn.outline.container, parts)
+    return Evidence(drawn.case, drawn.outline.outputs, drawn.outline.container, kept)
+
+
+def deferred(
+    drawn: DrawnCase, found: list[torch.Tensor], output: int, place: list[int] | None
+) -> Callable[[], Evidence]:
+    """Few failures end in a script, so the work waits, unless the case holds much memory meanwhile."""
+    make = functools.partial(evidence_of, drawn, found, output, place)
+    if max(tensor.numel() for tensor in (*found, *tensors_of(drawn.inputs).values())) <= _MOST_ELEMENTS:
+        return make
+    made = make()
+    return lambda: made
 
 
 def _around(place: list[int], origin: list[int], expected: Expectation) -> dict[str, Any]:

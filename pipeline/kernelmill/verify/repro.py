@@ -96,7 +96,8 @@ class _Call(NamedTuple):
 
 def _failing(harness: Harness, finding: Finding) -> list[_Call]:
     """The case's calls up to the one that failed."""
-    case, evidence = finding.case, finding.fault.evidence
+    with harness.working(case := finding.case):
+        evidence = finding.fault.evidence()
     if cost(harness.spec, case).elements > _STORED_ELEMENTS:
         call = _unjudged(harness, evidence.case if evidence else case, _STORED_ELEMENTS)
         return [_Call(call.arguments, call.stored | _answers([evidence] if evidence else []))]

@@ -15,7 +15,7 @@ from kernelmill.execution.worker.messages import Reply
 from kernelmill.spec.case import Case
 from kernelmill.verify.cases.sizes import fits
 from kernelmill.verify.drawn import DrawnCase
-from kernelmill.verify.evidence import evidence_of
+from kernelmill.verify.evidence import deferred
 from kernelmill.verify.harness import Harness
 from kernelmill.verify.oracle.reference import Inputs, Outline
 from kernelmill.verify.tolerance.compare import Tally, objection_in
@@ -189,7 +189,7 @@ class Validator:
             output, failure = found
             fault = KernelFault(**vars(replace(failure, output=[*names, *harness.spec.mutates][output])))
             with harness.working(drawn.case):
-                fault.evidence = evidence_of(
+                fault.evidence = deferred(
                     drawn, answer.found, output, [*failure.row, 0] if failure.row else failure.place
                 )
             raise fault
