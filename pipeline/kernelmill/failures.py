@@ -192,5 +192,6 @@ def _apart(got: Any, expected: Any) -> str:
     if not (isinstance(got, float) and isinstance(expected, float)):
         return f"got {got}, expected {expected}"
     got, expected = got + 0.0, expected + 0.0  # -0 is 0
-    digits = next((digits for digits in range(2, 17) if f"{got:.{digits}g}" != f"{expected:.{digits}g}"), 16) + 1
+    differ = [f"{got:.{digits}g}" != f"{expected:.{digits}g}" for digits in range(18)]
+    digits = next((digits for digits in range(3, 17) if differ[digits - 1] and differ[digits]), 17)
     return f"got {got:.{digits}g}, expected {expected:.{digits}g}"

@@ -56,7 +56,7 @@ OPS = {
         {"inputs": LOGITS},
         "x.argmax(-1)",
         ["x.float().max(-1).indices"],
-        {"x.shape[1] - 1 - x.flip(-1).argmax(-1)": "tied", "x.nan_to_num(-1e9, neginf=-1e9).argmax(-1)": "NaN"},
+        {"x.shape[1] - 1 - x.flip(-1).argmax(-1)": "tie", "x.nan_to_num(-1e9, neginf=-1e9).argmax(-1)": "NaN"},
     ),
     "argmax of computed values": (
         {"inputs": LOGITS},

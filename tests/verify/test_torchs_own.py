@@ -78,3 +78,11 @@ def test_a_running_sum_of_torchs_own_sets_no_allowance():
 
     assert first_objection(harness, running, harness.spec.workload_cases)
     assert not first_objection(harness, f"x = x.float(); {body}.bfloat16()", harness.spec.workload_cases)
+
+
+def test_a_bias_that_underflow_gives_a_normalised_row_is_allowed():
+    """Its small elements vanish and the others grow, so its errors add up to nothing."""
+    inputs = {name: {"shape": ["M", "N"], "values": "probabilities"} for name in "xyz"}
+    body = "t = x * y * z; t / t.sum(-1, keepdim=True)"
+    harness = harness_for(inputs, body, {"M": 64, "N": 300}, ["float16"])
+    assert first_objection(harness) is None

@@ -20,8 +20,8 @@ def before_store(code, *replacements, top=""):
     return add("    tl.store", f"    {code}\n    tl.store", *replacements, top=top)
 
 
-def asserting(condition):
-    tuner = '@triton.autotune([triton.Config({"BLOCK": b}) for b in (1024, 2048)], ["n"])\n@triton.jit'
+def asserting(condition, blocks=(1024, 2048)):
+    tuner = f'@triton.autotune([triton.Config({{"BLOCK": b}}) for b in {blocks}], ["n"])\n@triton.jit'
     return before_store(f'tl.static_assert({condition}, "too wide")', "@triton.jit", tuner, ", BLOCK=1024", "")
 
 
@@ -33,6 +33,7 @@ RIGHT = {
     "grid as a list": add(GRID, "[triton.cdiv(n, 1024)]"),
     "grid from a tensor": add(GRID, 'lambda meta: (triton.cdiv(meta["x_ptr"].numel(), meta["BLOCK"]),)'),
     "config that an assertion rules out": asserting("BLOCK <= 1024"),
+    "more of those than tuning tries": asserting("BLOCK <= 1024", (1024, *(2**n for n in range(11, 20)))),
     "skips a NaN": before_store(
         "nan = x * float('nan')\n    x = tl.clamp(nan, tl.maximum(nan, x), x) + nan.to(tl.int32) + tl.argmax(nan, 0)"
     ),

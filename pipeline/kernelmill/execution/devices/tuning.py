@@ -1,7 +1,7 @@
 """Takes the clock out of triton.autotune while a kernel is judged.
 
-Any config may win on some GPU on some day, so all of them have to be right. Tuning runs each once, the launch's
-sizes decide the winner, and `advance` hands the win to the next.
+Any config may win on some GPU on some day, so all of them have to be right. The launch's sizes decide the winner, and
+`advance` hands the win to the next. Tuning runs only a few, since each may have to be compiled for each new size.
 """
 
 import functools
@@ -10,9 +10,15 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
+from triton.runtime.errors import OutOfResources, PTXASError
 
 from kernelmill.execution.devices.patching import Hook, around
+
+_TRIED = 4
+_WON, _LOST, _UNTRIED = 1.0, 2.0, 3.0
+_UNFIT = OutOfResources, CompileTimeAssertionFailure, PTXASError  # a tuner passes over a config that raises one
 
 
 class _Winners(dict[Any, Any]):
@@ -20,12 +26,16 @@ class _Winners(dict[Any, Any]):
 
     def __init__(self) -> None:
         super().__init__()
-        self.rivals: dict[Any, list[Any]] = {}
+        self.rivals: dict[Any, dict[Any, float]] = {}  # with their scores
         self.used: Any = None
 
     def __getitem__(self, key: Any) -> Any:
         self.used = key
         return super().__getitem__(key)
+
+    def advance(self, key: Any) -> None:
+        rivals = list(self.rivals[key])
+        self[key] = rivals[(rivals.index(self[key]) + 1) % len(rivals)]
 
 
 _in_use: dict[tuple[int, Any], _Winners] = {}
@@ -40,10 +50,23 @@ def install() -> None:
             tuner.cache = _Winners()
         winners, tuner.configs_timings = tuner.cache, {}
         tuner.cache_results = False  # made-up scores must not reach Triton's cache on disk
-        result = original(tuner, *args, **kwargs)
+        winners.used = None
+
+        def rivals() -> dict[Any, float]:
+            fitting = {config: times[0] for config, times in tuner.configs_timings.items() if math.isfinite(times[0])}
+            return winners.rivals.setdefault(winners.used, fitting or {tuner.best_config: _WON})
+
+        while True:
+            try:
+                result = original(tuner, *args, **kwargs)
+                break
+            except _UNFIT:
+                if winners.used is None or rivals().get(tuner.best_config) != _UNTRIED or len(rivals()) == 1:
+                    raise
+                winners.advance(winners.used)
+                del rivals()[tuner.best_config]
         if winners.used is not None:
-            fitting = [config for config, times in tuner.configs_timings.items() if math.isfinite(times[0])]
-            winners.rivals.setdefault(winners.used, fitting or [tuner.best_config])
+            rivals()
             _in_use[id(tuner), winners.used] = winners
         return result
 
@@ -53,12 +76,13 @@ def install() -> None:
         configs = original(tuner, kwargs)
         sizes = [value for value in (*tuner.nargs.values(), *kwargs.values()) if isinstance(value, int)]
         winner = zlib.crc32(repr(sizes).encode()) % max(len(configs), 1)
-        scores = iter([1.0 if at == winner else 2.0 for at in range(len(configs))])
+        behind = [(at - winner) % len(configs) for at in range(len(configs))]
+        scores = iter([_WON if not by else _LOST if by < _TRIED else _UNTRIED for by in behind])
         return configs
 
     def measure(call: Hook, quantiles: Any) -> list[float]:
-        score = next(scores, 2.0)
-        call()
+        if (score := next(scores, _LOST)) != _UNTRIED:
+            call()
         return [score] * len(quantiles)
 
     Autotuner.do_bench = staticmethod(measure)
@@ -93,6 +117,5 @@ def turns() -> int:
 def advance() -> str:
     """Moves each tuner of the last call on to its next config, and names them."""
     for (_, key), winners in _in_use.items():
-        rivals = winners.rivals[key]
-        winners[key] = rivals[(rivals.index(winners[key]) + 1) % len(rivals)]
+        winners.advance(key)
     return "; ".join(f"{winners[key].kwargs}, {winners[key].num_warps} warps" for (_, key), winners in _in_use.items())

@@ -106,7 +106,7 @@ class _Host:
     def scratch(self, _: Load) -> Reply:
         self._earlier, self._watch = EarlierResults(), None
         self.device.drop_fixtures()
-        return Reply(scratch=kept_tensors(self._attached.values()))
+        return Reply(scratch=kept_tensors(self.device.torch_device, self._attached.values()))
 
     def launch(self, request: Invoke) -> Reply:
         with self.device.under(request.condition, self._inputs(request), 0) as inputs:
