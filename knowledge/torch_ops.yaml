@@ -253,7 +253,7 @@ mm:
     inputs: {a: {shape: [M, K]}, b: {shape: [K, N]}}
     dtypes: [float32, float16, bfloat16]
     workloads: [{M: 4096, K: 4096, N: 4096, dtype: bfloat16}]
-  code: {result: total}
+  code: {result: total, da: "forward(upstream, b.t())", db: "forward(a.t(), upstream)"}
 
 silu:
   aliases: [swish]
@@ -269,7 +269,7 @@ silu:
     inputs: {x: {shape: ["...", N]}}
     dtypes: [float32, float16, bfloat16]
     workloads: [{N: 67108864, dtype: bfloat16}]
-  code: {result: x * tl.sigmoid(x)}
+  code: {result: x * tl.sigmoid(x), dx: upstream * tl.sigmoid(x) * (1 + x * tl.sigmoid(-x))}
 
 sigmoid:
   signature: torch.sigmoid(x)
@@ -279,7 +279,7 @@ sigmoid:
   pitfalls: *sigmoid
   tips: *at_the_floor
   spec: {<<: *unary, reference: torch.sigmoid}
-  code: {result: tl.sigmoid(x)}
+  code: {result: tl.sigmoid(x), dx: upstream * tl.sigmoid(x) * tl.sigmoid(-x)}
 
 vector_norm:
   aliases: [norm, l2_norm]
@@ -295,7 +295,7 @@ vector_norm:
     inputs: {x: {shape: [M, N]}, dim: {value: -1, keyword: true}}
     dtypes: [float32, float16, bfloat16]
     workloads: [{M: 16384, N: 4096, dtype: bfloat16}]
-  code: {term: x * x, result: tl.sqrt(total)}
+  code: {term: x * x, result: tl.sqrt(total), dx: "upstream * tl.where(total == 0, 0.0, x / tl.sqrt(total))"}
 
 normalize:
   signature: torch.nn.functional.normalize(x, dim=-1, eps=1e-6)
@@ -309,4 +309,8 @@ normalize:
     <<: *by_rows
     reference: torch.nn.functional.normalize
     inputs: {x: {shape: [M, N]}, dim: {value: -1, keyword: true}, eps: {value: 1.0e-6, keyword: true}}
-  code: {term: x * x, result: "x / tl.maximum(tl.sqrt(total), eps)"}
+  code:
+    term: x * x
+    result: x / tl.maximum(tl.sqrt(total), eps)
+    projection: upstream * x
+    dx: (upstream - tl.where(tl.sqrt(total) < eps, 0.0, x * projected / total)) / tl.maximum(tl.sqrt(total), eps)

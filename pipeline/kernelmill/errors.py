@@ -27,6 +27,10 @@ class RefusedCase(SpecError):
     """The reference does not take a case's inputs. Unless that is a workload, the case is only left out."""
 
 
+class NothingToDifferentiate(RefusedCase):
+    """No output of a case's loss depends on an input that it trains."""
+
+
 class MachineFault(KernelmillError):
     """The machine is at fault. The job fails and is tried again; this never becomes a verdict."""
 

@@ -71,6 +71,10 @@ KINDS = {
         "wrong", "own-result", "returns the same buffer as an earlier call, whose result it overwrites"
     ),
     "changes-result": Kind("wrong", "own-result", "changes the result of an earlier call"),
+    "changes-output": Kind("wrong", "gradients", "its backward pass changes an output that the caller holds"),
+    "changes-upstream": Kind("wrong", "gradients", "changes the upstream gradient, which autograd may use again"),
+    "detached": Kind("wrong", "gradients", "its result has no backward pass here, though it has one for other calls"),
+    "forward-only": Kind("wrong", "gradients", "has no backward pass, and the gradient of {input} was asked for"),
     "race": Kind("wrong", "races", "two programs race on {message}"),
     "not-ready": Kind("wrong", "streams", "its result is not ready on the caller's stream when it returns", "stream"),
     "disqualified": Kind("disqualified", "own-result"),
@@ -107,7 +111,8 @@ CIRCUMSTANCES = {
 }
 # Where several topics fit a failure, the earliest here is the most useful.
 _TOPICS = (
-    "large-offsets", "streams", "strides", "out-of-bounds", "autotune", "unwritten", "nan", "masked-lanes", "precision"
+    "large-offsets", "streams", "gradients", "strides", "out-of-bounds", "autotune", "unwritten", "nan", "masked-lanes",
+    "precision",
 )  # fmt: skip
 _TOPIC_OF = {"far_end": "large-offsets", "late": "streams", "config": "autotune", "next_config": "autotune"}
 
@@ -122,7 +127,7 @@ class Failure:
     arguments: str | None = None  # the case in words
     circumstance: str | None = None
     variant: str | None = None  # the autotune config or the GPU that the circumstance names
-    output: str | None = None  # which one, if the op has several
+    output: str | None = None  # which one, if the op has several; or "gradient of x"
     input: str | None = None
     place: list[int] | None = None  # the index of the worst element
     got: float | int | str | None = None

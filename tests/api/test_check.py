@@ -174,7 +174,6 @@ def test_a_specs_path_refines_what_was_derived(tmp_path):
     [
         (torch.add, (torch.ones(3), torch.ones(4)), None, "the reference fails on the example"),
         (torch.add, (1, 2), None, "none of the example's arguments is a tensor"),
-        (torch.add, (torch.ones(3, requires_grad=True), 2), None, "requires a gradient"),
         (torch.cat, ([torch.ones(3)],), None, "a list of tensors"),
         (lambda x, y: x + y.data_ptr(), PAIR, None, "launches a kernel of its own"),
         (F.dropout, (torch.ones(8), 0.5), None, "the reference is random"),

@@ -5,11 +5,13 @@ import torch
 from kernelmill.errors import RefusedCase
 from kernelmill.execution.devices.base import Budget
 from kernelmill.execution.devices.interpreter import InterpreterDevice
+from kernelmill.execution.worker.backward import RECIPE, Caller
 from kernelmill.execution.worker.messages import unpack
 from kernelmill.records.environment import EnvironmentRecord
 from kernelmill.records.op import SpecRecord
 from kernelmill.spec.model import Spec
-from kernelmill.verify.cases.schedule import schedule
+from kernelmill.verify.cases.backward import with_backward
+from kernelmill.verify.cases.schedule import schedule, small_case
 from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.harness import Harness
 from kernelmill.verify.tolerance.compare import objection_in
@@ -36,13 +38,17 @@ def answer_of(harness, body, inputs):
         return harness.reference.returned(inputs)
     names, given = {}, inputs | {name: inputs[name].clone() for name in harness.spec.mutates}
     if isinstance(body, str):
-        exec(function_of(inputs, body), names)
-    outputs = unpack(names.get("reference", body)(*given.values()))[1]
+        exec(function_of(harness.spec.inputs, body), names)
+    outputs = [
+        each.detach() for each in unpack(Caller(names.get("reference", body), (), harness.spec.mutates)(given))[1]
+    ]
     return [*outputs, *(given[name] for name in harness.spec.mutates)]
 
 
 def cases_of(harness, seed=0, every=3, budget=BUDGET):
     plan = schedule(harness.spec, budget, seed)
+    if (small := small_case(harness.spec, budget)).backward:
+        plan = with_backward(plan, harness.spec, budget, harness.reference.inputs(small)[RECIPE]["used"], seed)
     return [*plan.steps, *plan.special, *plan.generated[::every], *plan.workloads.values()]
 
 

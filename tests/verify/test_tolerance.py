@@ -177,7 +177,10 @@ def test_chunks_cover_the_output_once(monkeypatch):
     reference = reference_of("(a @ b).T", MATRICES)
     spec, case = reference.spec, reference.spec.workload_cases[0]
     inputs = reference.inputs(case)
-    pieces, total = list(chunks.chunks(spec, ["M"], case, inputs, reference.outline(case, inputs))), torch.zeros(80, 96)
+    pieces, total = (
+        list(chunks.chunks(reference, ["M"], case, inputs, reference.outline(case, inputs))),
+        torch.zeros(80, 96),
+    )
     for chunk in pieces:
         (part,) = reference.oracle(chunk.inputs)
         chunks.region(total, chunk.origin_in(total, part, spec), part).add_(part)
@@ -189,7 +192,7 @@ def test_a_chunk_is_aligned_as_cublas_wants_the_scales_of_a_product(monkeypatch)
     monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 2**14)
     monkeypatch.setitem(SIZES, "M", 17)
     reference = reference_of("x * scale[:, None]", ROWS | {"scale": {"shape": ["M"]}})
-    spec, case = reference.spec, reference.spec.workload_cases[0]
+    case = reference.spec.workload_cases[0]
     inputs = reference.inputs(case)
-    _, second = chunks.chunks(spec, ["M"], case, inputs, reference.outline(case, inputs))
+    _, second = chunks.chunks(reference, ["M"], case, inputs, reference.outline(case, inputs))
     assert second.inputs["scale"].data_ptr() % 16 == 0 and second.inputs["scale"].equal(inputs["scale"][9:])

@@ -32,6 +32,7 @@ def check(
 ) -> Result:
     """Whether `kernel` computes what `reference` does, on the example `args` and on cases derived from it.
 
+    The gradients of the example's tensors that require one are judged too.
     `spec` is the path of a spec, or a mapping of its keys, and refines what was derived. `seed` repeats an earlier
     check's cases, `timeout` limits each call in seconds, and `device="cpu-interpreter"` leaves a GPU unused.
     Raises KernelmillError if the example, the reference or the machine is at fault, and never for the kernel.

@@ -60,7 +60,7 @@ class UsersCall:
         keys, self._source = _read(spec)
         names = _names(kernel, reference, args, kwargs, keys)
         given = dict(zip(names, args, strict=True)) | dict(kwargs)
-        inputs = {name: _as_input(name, value) for name, value in given.items() if _is_input(name, value)}
+        inputs = {name: _as_input(value) for name, value in given.items() if _is_input(name, value)}
         if not any(isinstance(value, torch.Tensor) for value in inputs.values()):
             raise UsageError("none of the example's arguments is a tensor")
         fixed = {name: value for name, value in given.items() if name not in inputs}
@@ -70,7 +70,8 @@ class UsersCall:
             derived = self._derived = Derivation(lambda values: self._reference(**values), inputs, kwargs)
         if derived.is_random and "check" not in self._source:
             raise UsageError("the reference is random: give the path of a spec whose reference.py has a `check`")
-        self._inputs, self._spec = inputs, _merged(derived, inputs, keys)
+        trained = [name for name in derived.tensors if given[name].requires_grad]
+        self._inputs, self._spec = inputs, _merged(derived, inputs, {"gradients": trained} | keys)
         self._kept = [name for name in derived.kept if "values" not in keys.get("inputs", {}).get(name, {})]
         self.notes = [
             f"No rule was found for the values of {name}, so they and all sizes stay the example's. "
@@ -151,10 +152,8 @@ def _is_input(name: str, value: Any) -> bool:
     return all(item is None or type(item) in (bool, int, float, str) for item in items)
 
 
-def _as_input(name: str, value: Any) -> Any:
-    if isinstance(value, torch.Tensor) and value.requires_grad:
-        raise UsageError(f"{name} requires a gradient, and only the forward pass can be judged: pass {name}.detach()")
-    return value if isinstance(value, torch.Tensor) else json.loads(json.dumps(value))
+def _as_input(value: Any) -> Any:
+    return value.detach() if isinstance(value, torch.Tensor) else json.loads(json.dumps(value))
 
 
 def _merged(derived: Derivation, inputs: Mapping[str, Any], keys: Mapping[str, Any]) -> Spec:

@@ -31,6 +31,8 @@ class Result:
     workloads: list[Figures] = field(default_factory=list)  # from `bench`, like the next two
     time_us: float | None = None  # on the first workload; None without a GPU
     baselines_us: dict[str, float] = field(default_factory=dict)
+    backward_us: float | None = None  # likewise for both passes together, like the next
+    backward_baselines_us: dict[str, float] = field(default_factory=dict)
     test: str = ""  # the pytest node that asked
 
     @classmethod
@@ -41,16 +43,25 @@ class Result:
             spec = call.spec_without(case) if case else {}
             remark = f"If the kernel is not meant for such a call, have it assert that, or give spec={spec!r}"
             return replace(known._rejected(judged), spec=spec, remarks=[remark] * bool(spec))
-        remarks = [f"Not covered: {refusal}" for refusal in coverage.refusals]
-        remarks += [f"Torch does some of the arithmetic: {', '.join(coverage.arithmetic)}."] * bool(coverage.arithmetic)
-        remarks += [f"To state that, give spec={coverage.narrower_spec!r}"] * bool(coverage.narrower_spec)
+        passes = [coverage, *filter(None, [coverage.backward])]
+        refusals, spec = (
+            [refusal for each in passes for refusal in each.refusals],
+            _joined([each.narrower_spec for each in passes]),
+        )
+        remarks = [f"Not covered: {refusal}" for refusal in refusals]
+        remarks += [f"Torch does some of the arithmetic: {', '.join(spec.get('allow_torch', ()))}."] * (
+            "allow_torch" in spec
+        )
+        remarks += [f"To state that, give spec={spec!r}"] * bool(spec)
         return replace(
             known,
-            reason=f"right on {coverage.cases} cases, at up to {coverage.most_elements:,} elements in an input",
-            cases=coverage.cases,
-            not_covered=[*coverage.refusals, *call.notes, *coverage.not_covered],
+            reason=f"right on {coverage.in_words}, at up to {coverage.most_elements:,} elements in an input",
+            cases=sum(each.cases for each in passes),
+            not_covered=list(
+                dict.fromkeys([*refusals, *call.notes, *(gap for each in passes for gap in each.not_covered)])
+            ),
             remarks=[*call.notes, *remarks],
-            spec=coverage.narrower_spec,
+            spec=spec,
         )
 
     @property
@@ -65,8 +76,11 @@ class Result:
     def with_times(self, own: BenchmarkRecord, peers: BaselinesRecord | None, figures: list[Figures]) -> Self:
         if not (own.passed and peers):
             return self._rejected(own)
-        others = {name: round(times[0].median_us, 3) for name, times in peers.timings.items() if 0 in times}
-        return replace(self, workloads=figures, time_us=figures[0].us, baselines_us=others)
+        timed = replace(self, workloads=figures, time_us=figures[0].us, baselines_us=_first_times(peers))
+        if not (own.backward and peers.backward):
+            return timed
+        both = figures[len(figures) // 2]
+        return replace(timed, backward_us=both.us, backward_baselines_us=_first_times(peers.backward))
 
     def _rejected(self, record: VersionRecord) -> Self:
         assert record.outcome != "skipped" and record.reason
@@ -84,3 +98,18 @@ class Result:
             pytest = f"pytest {shlex.quote(self.test)} --kernelmill-seed={self.seed}"
             lines.append(f"Repeat: {pytest}" if self.test else f"Repeat it with seed={self.seed}")
         return "\n  ".join([f"{self.name}: {self.verdict}. {self.reason}", *lines])
+
+
+def _first_times(peers: BaselinesRecord) -> dict[str, float]:
+    return {name: round(times[0].median_us, 3) for name, times in peers.timings.items() if 0 in times}
+
+
+def _joined(specs: list[dict[str, Any]]) -> dict[str, Any]:
+    """The keys that settle the remarks on each pass."""
+    joined: dict[str, Any] = {}
+    for spec in specs:
+        for key, value in spec.items():
+            joined[key] = (
+                sorted({*joined.get(key, ()), *value}) if key == "allow_torch" else joined.get(key, {}) | value
+            )
+    return joined

@@ -27,8 +27,10 @@ class Check(VersionSummary):
     file: Path
     detail: str = ""
     cases: int | None = None
+    covered: str | None = None  # the same in words, with those that have a backward pass
     tuning: str | None = None  # what came of its CONFIGS
     rank: int | None = None
+    backward_rank: int | None = None  # among those that have a backward pass, for both passes together
     ranked: int = 0  # how many versions have passed
     tied: list[str] = []
     basis: Basis | None = None
@@ -50,13 +52,17 @@ class Check(VersionSummary):
         twin = [f"Only comments, layout or names set it apart from {self.same_as}, so they count as one version."]
         lines = [*(figures.in_words for figures in self.workloads), place, *twin * bool(self.same_as)]
         lines += [f"Tuning: {self.tuning}. The op's log has each config."] if self.tuning else []
+        lines += [f"With the backward pass: rank {self.backward_rank}."] if self.backward_rank else []
+        lines += [
+            f"It has no backward pass, so it serves no call that needs gradients. More: {pointer('backward')}"
+        ] * self.forward_only
         lines += [wording.scratch(self.scratch)] if self.scratch else []
         names = [figures.workload for figures in self.workloads]
         for number, finding in enumerate(self.findings, 1):
             more = f" More: {pointer(finding.topic)}" if finding.topic != self.help else ""
             lines.append(f"{number}. {wording.finding(finding, names)}{more}")
         advice = f"{self.advice} More: {pointer(self.help)}" if self.help else self.advice
-        return [f"{self.op} {self.version}: passed {self.cases} cases.", *(f"  {line}" for line in (*lines, advice))]
+        return [f"{self.op} {self.version}: passed {self.covered}.", *(f"  {line}" for line in (*lines, advice))]
 
 
 def failure_in_words(entry: VersionSummary, file: Path, pointer: Pointer, detail: str = "") -> str:
@@ -74,24 +80,31 @@ def check_of(results: OpResults, name: str) -> Check:
     if not version or version.summary.verdict is None:
         raise KernelmillError(op.error or f"specs/{results.plan.name} changed during the run: try again")
     validated, tuned = version.records.get("validate"), version.records.get("tune")
+    coverage = validated.coverage if isinstance(validated, ValidateRecord) else None
     weights = [workload.weight for workload in results.plan.spec.workloads]
     ranking = rank({other: found.costs for other, found in results.versions.items() if found.benchmark}, weights)
+    backward = results.with_backward
+    both = rank({other: found.costs for other, found in backward.versions.items()}, weights)
     tied = []
     if results.selection and op.state != "evaluation":
-        ranking = results.selection.ranking
+        ranking, both = results.selection.ranking, backward.selection.ranking if backward.selection else both
         first = [*ranking[:1], *results.selection.tied]
         tied = [other for other in first if other != name] if name in first else []
     figures, topic = figures_of(results, name) if version.benchmark else [], version.summary.help
-    advice, topic = (_fix(topic), topic) if topic else _advice(op.versions[name].findings, figures, weights)
+    advice, topic = (
+        (_fix(topic), topic) if topic else _advice(op.versions[name].findings, figures[: len(weights)], weights)
+    )
     return Check(
         **dict(op.versions[name]) | {"help": topic},
         op=results.plan.name,
         version=name,
         file=version.plan.source,
         detail="\n".join(record.detail for record in version.records.values() if record.detail),
-        cases=validated.coverage.cases if isinstance(validated, ValidateRecord) and validated.coverage else None,
+        cases=coverage and coverage.cases,
+        covered=coverage and coverage.in_words,
         tuning=wording.tuning_in_words(tuned) if isinstance(tuned, TuneRecord) and tuned.passed else None,
         rank=1 if tied else ranking.index(name) + 1 if name in ranking else None,
+        backward_rank=both.index(name) + 1 if name in both else None,
         ranked=len(ranking),
         tied=tied,
         basis=("time" if version.timings else "traffic") if version.benchmark else None,

@@ -2,18 +2,18 @@
 
 from collections.abc import Mapping
 
-from kernelmill.benchmark.phrases import micros, sizes
+from kernelmill.benchmark.phrases import micros, workload_in_words
 from kernelmill.model import Model
 from kernelmill.records.measurement import Timing
 from kernelmill.records.op import BaselinesRecord
 from kernelmill.records.version import BenchmarkRecord
 from kernelmill.report import wording
 from kernelmill.report.gather import OpResults
-from kernelmill.spec.model import Spec
+from kernelmill.spec.model import BackwardSpec, Spec
 
 
 class Figures(Model):
-    """Of one workload."""
+    """Of one workload. Those with the backward pass follow all the forward ones."""
 
     workload: str
     us: float | None = None
@@ -21,6 +21,7 @@ class Figures(Model):
     floor_us: float | None = None
     bound: str | None = None
     speedups: dict[str, float] = {}
+    peak_bytes: int | None = None  # with the backward pass
     traffic: float | None = None  # without a GPU: bytes moved over the least possible
 
     @property
@@ -29,15 +30,26 @@ class Figures(Model):
             return f"{self.workload}: " + (f"{self.traffic:.2f}x the least traffic" if self.traffic else "not measured")
         floor = [f"{self.floor_us / self.us:.0%} of the {self.bound} floor"] if self.floor_us else []
         peers = [f"{wording.factor(ratio)} {name}" for name, ratio in self.speedups.items()]
-        return f"{self.workload}: {', '.join([f'{micros(self.us)} us{self.caveats}', *floor, *peers])}"
+        peak = [f"{wording.memory(self.peak_bytes)} at the peak"] if self.peak_bytes else []
+        return f"{self.workload}: {', '.join([f'{micros(self.us)} us{self.caveats}', *floor, *peers, *peak])}"
 
 
 def figures_of(results: OpResults, name: str) -> list[Figures]:
     version = results.versions[name]
-    return figures_from(results.plan.spec, version.benchmark, results.baselines, version.retimed)
+    figures = _figures(results.plan.spec, version.benchmark, results.baselines, version.retimed)
+    if both := results.with_backward.versions.get(name):
+        figures += _figures(
+            BackwardSpec.of(results.plan.spec), both.benchmark, results.with_backward.baselines, both.retimed
+        )
+    return figures
 
 
-def figures_from(
+def figures_from(spec: Spec, own: BenchmarkRecord, peers: BaselinesRecord | None) -> list[Figures]:
+    both = _figures(BackwardSpec.of(spec), own.backward, peers and peers.backward) if own.backward else []
+    return _figures(spec, own, peers) + both
+
+
+def _figures(
     spec: Spec, own: BenchmarkRecord | None, peers: BaselinesRecord | None, retimed: Mapping[int, Timing] = {}
 ) -> list[Figures]:
     figures, timings = [], {**own.timings, **retimed} if own else {}
@@ -46,12 +58,13 @@ def figures_from(
         others = {name: times[at].median_us for name, times in (peers.timings if peers else {}).items() if at in times}
         figures.append(
             Figures(
-                workload=f"{sizes(case.sizes)} {case.dtype}".strip(),
+                workload=workload_in_words(case),
                 us=time and round(time.median_us, 3),
                 caveats=wording.caveats(time) if time else "",
                 floor_us=work and round(work.floor_us, 3),
                 bound=work and work.bound,
                 speedups={name: round(us / time.median_us, 3) for name, us in others.items() if time},
+                peak_bytes=work.result_bytes + (time.extra_bytes or 0) if case.backward and time and work else None,
                 traffic=traffic and round(traffic.ratio, 3),
             )
         )

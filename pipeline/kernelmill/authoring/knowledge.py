@@ -3,20 +3,21 @@
 import difflib
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, get_args
 
 import yaml
 
 from kernelmill.authoring.derive.messages import Pattern
-from kernelmill.authoring.first_version import remarks_on
+from kernelmill.authoring.first_version import indexing_kernel, remarks_on
 from kernelmill.bundle import KNOWLEDGE, LIBRARY
 from kernelmill.errors import UsageError
 from kernelmill.model import Model
 from kernelmill.spec.model import Spec
 from kernelmill.templating import templates_in
 
-PAGES = ("overview", "syntax", "tuning", "errors", "findings")
+PAGES = ("overview", "syntax", "tuning", "backward", "errors", "findings")
+BACKWARD_PASS = "# The backward pass"  # the line at which it begins in a first version
 PATTERNS: tuple[Pattern, ...] = get_args(Pattern)
 EXAMPLES: dict[Pattern, str] = {"elementwise": "silu", "reduction": "vector_norm", "matmul": "mm", "fused": "normalize"}
 
@@ -84,21 +85,44 @@ def template(pattern: str) -> str:
 
 
 def first_kernel(spec: Spec, pattern: Pattern, code: dict[str, str]) -> str:
-    """Without `code`, its formula is left for the author."""
-    pages = templates_in(KNOWLEDGE / "templates")
+    """Without `code`, its formulas are left for the author. An op that indexes has a template of its own."""
+    kind, forward = indexing_kernel(spec) or (pattern, _render(pattern, spec, code))
+    return with_backward(forward, spec, kind, code) if spec.gradients else forward
+
+
+def with_backward(forward: str, spec: Spec, pattern: str = "", code: Mapping[str, str] = {}) -> str:
+    """Without a pattern, the backward kernels are left for the author."""
+    if "import torch\n" not in forward:
+        forward = forward.replace("import triton\n", "import torch\nimport triton\n", 1)
+    backward = _render("backward", spec, code, pattern=pattern, gradients=spec.gradients, marker=BACKWARD_PASS)
+    return forward.replace("def solve(", "def forward(") + backward
+
+
+def _render(template: str, spec: Spec, code: Mapping[str, str], **more: Any) -> str:
     first = next(iter(spec.tensors.values())).shape
     rows = [name for name, tensor in spec.tensors.items() if tensor.shape == first]
     shared = [name for name, t in spec.tensors.items() if name not in rows and first and t.shape == first[-1:]]
-    return pages.get_template(f"{pattern}.py.j2").render(
-        remarks=remarks_on(spec),
-        op=spec.op,
-        inputs=list(spec.inputs),
-        tensors=list(spec.tensors),
-        rows=rows,
-        shared=shared,
-        numbers=[name for name, given in spec.scalars.items() if any(type(v) is float for v in given.levels)],
-        code=code,
+    return (
+        templates_in(KNOWLEDGE / "templates")
+        .get_template(f"{template}.py.j2")
+        .render(
+            remarks=remarks_on(spec),
+            op=spec.op,
+            inputs=list(spec.inputs),
+            tensors=list(spec.tensors),
+            rows=rows,
+            shared=shared,
+            numbers=[name for name, given in spec.scalars.items() if any(type(v) is float for v in given.levels)],
+            code=code,
+            **more,
+        )
     )
+
+
+def without_backward(source: str) -> str:
+    """Of a first version that has one."""
+    forward, marker, _ = source.partition(BACKWARD_PASS)
+    return forward.replace("def forward(", "def solve(").rstrip() + "\n" if marker else source
 
 
 def explain(topic: str) -> str:

@@ -4,6 +4,7 @@ import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from kernelmill.authoring import knowledge
 from kernelmill.authoring.derive.client import derive
@@ -16,7 +17,7 @@ from kernelmill.errors import UsageError
 from kernelmill.files import write_atomically
 from kernelmill.model import Model
 from kernelmill.spec.limits import SOURCE_BYTES, larger_than
-from kernelmill.spec.loader import SPEC_FILE, SPECS, spec_file
+from kernelmill.spec.loader import SPEC_FILE, SPECS, read_keys, spec_file
 from kernelmill.spec.model import REFERENCE_FILE, Spec
 from kernelmill.spec.schema import SCHEMA_COMMENT, SCHEMA_FILE, is_edited, schema_text
 from kernelmill.spec.writer import as_yaml
@@ -61,20 +62,24 @@ def add_slurm_profile(directory: Path) -> Path:
     return profile
 
 
-def new_op(name: str, reference: str | None = None, example: str | None = None) -> Made:
+def new_op(name: str, reference: str | None = None, example: str | None = None, *, gradients: bool = False) -> Made:
     """`reference` is a dotted name or a file that defines `reference`; left out, `name` says what it is."""
     demand_workspace()
     if "." in name and not reference:
         name, reference = name.rpartition(".")[2], name
     _demand_vacancy(name)
     if not reference and not example and knowledge.known_as(name):
-        files, kernel = from_catalogue(name)
-        return _make(name, files, kernel, [])
+        files, kernel = from_catalogue(name, gradients=gradients)
+        return _make(
+            name, files, kernel, ["Put the gradients' formulas in v1.py where it says TODO."] * ("TODO" in kernel)
+        )
     source = _read(Path(reference)) if reference and reference.endswith(".py") else None
     names = [reference] if reference else [f"{module}.{name}" for module in _TORCH_MODULES]
     derived = derive(FromExamples(op=name, names=names, source=source, examples=[example] if example else []))
+    forward_only = {key: value for key, value in derived.spec.items() if key != "gradients"}
+    derived = derived.model_copy(update={"spec": _with_gradients(derived.spec) if gradients else forward_only})
     spec = Spec.model_validate(derived.spec)
-    pattern, kernel = indexing_kernel(spec) or (derived.pattern, knowledge.first_kernel(spec, derived.pattern, {}))
+    pattern, kernel = (indexing_kernel(spec) or [derived.pattern])[0], knowledge.first_kernel(spec, derived.pattern, {})
     notes = [*derived.notes, f"v1.py is the {pattern} template: put the op's formula where it says TODO."]
     return _make(name, files_of(derived), kernel, notes)
 
@@ -96,17 +101,33 @@ def import_problem(problem: Path, solution: Path | None, name: str | None, *, in
     return _make(name, files_of(derived), derived.kernel, derived.notes)
 
 
-def from_catalogue(op: str) -> tuple[dict[str, str], str]:
+def from_catalogue(op: str, *, gradients: bool = False) -> tuple[dict[str, str], str]:
     """The files of a known op's spec, and a first kernel."""
     known = knowledge.known_as(op)
     assert known
     entry = knowledge.catalogue()[known]
     if entry.spec:
         content = {"op": op, **entry.spec}
+        content = _with_gradients(content) if gradients else content
         return {SPEC_FILE: as_yaml(content)}, knowledge.first_kernel(Spec(**content), entry.pattern, entry.code)
     files = {path.name: _read(path) for path in (LIBRARY / known).iterdir() if path.name in (SPEC_FILE, REFERENCE_FILE)}
     text = files[SPEC_FILE].partition("\nversions:")[0].replace(f"op: {known}\n", as_yaml({"op": op}), 1)
-    return files | {SPEC_FILE: f"{text}\n"}, _read(LIBRARY / known / "v1.py")
+    kernel = _read(LIBRARY / known / "v1.py")
+    if not gradients:
+        text, kernel = re.sub(r"\ngradients:.*", "", text), knowledge.without_backward(kernel)
+    elif knowledge.BACKWARD_PASS not in kernel:
+        content = _with_gradients(read_keys(LIBRARY / known / SPEC_FILE))
+        text += f"\ngradients: [{', '.join(content['gradients'])}]"
+        kernel = knowledge.with_backward(kernel, Spec.model_validate(content))
+    return files | {SPEC_FILE: f"{text}\n"}, kernel
+
+
+def _with_gradients(content: Mapping[str, Any]) -> dict[str, Any]:
+    """Of every input that can have one, unless it names some."""
+    spec = Spec.model_validate(content)
+    if not (names := spec.gradients or [name for name in spec.tensors if not spec.objection_to_gradient(name)]):
+        raise UsageError(f"--gradients: no input of {spec.op} is a float of 16 bits or more in each of its dtypes")
+    return {**content, "gradients": names}
 
 
 def files_of(derived: Derived) -> dict[str, str]:

@@ -157,7 +157,7 @@ class Comparison:
         harness, sensors = self._harness, Sensors()
         for lane in lanes:
             lane.rounds, lane.times = [], {}
-        room = harness.device.budget.timed_bytes / max(bytes_per_call, harness.blank_staging(case).size) - 2
+        room = harness.budget.timed_bytes / max(bytes_per_call, harness.blank_staging(case).size) - 2
         most = max(int(min(_LARGEST_ROUND, room, _ROUND_S / max(lane.pace.wall_s for lane in lanes))), 1)
         deadline = time.monotonic() + sampling.SAMPLING_S * len(lanes)
         for turn in itertools.count():
@@ -222,7 +222,8 @@ def least_work(harness: Harness, case: Case) -> Work:
         outline = harness.reference.outline(case, inputs)
         moved = least_bytes(harness.reference, inputs, outline)
     arithmetic = "tf32" if case.dtype == "float32" and harness.spec.precision == "tf32" else case.dtype
-    return work_of(moved, outline.flops, arithmetic, harness.environment.ceilings)
+    work = work_of(moved, outline.flops, arithmetic, harness.environment.ceilings)
+    return work.model_copy(update={"result_bytes": sum(tensor.nbytes for tensor in outline.outputs)})
 
 
 def shares_its_oracle(spec: Spec, case: Case) -> bool:

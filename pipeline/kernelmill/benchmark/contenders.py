@@ -25,7 +25,7 @@ def version_contender(
 
 def timed_workloads(harness: Harness, judged: Collection[int]) -> list[int]:
     """Those of the judged ones that the device has room for at their full size."""
-    return [index for index in judged if fits(harness.spec, harness.spec.workload_cases[index], harness.device.budget)]
+    return [index for index in judged if fits(harness.spec, harness.spec.workload_cases[index], harness.budget)]
 
 
 def baseline_contender(harness: Harness, name: str, workloads: Collection[int]) -> Contender:

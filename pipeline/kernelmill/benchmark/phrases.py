@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
+from kernelmill.spec.case import Case
+
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
@@ -23,3 +25,7 @@ def micros(us: float | None) -> str:
 
 def sizes(axes: Mapping[str, object]) -> str:
     return " ".join(f"{name}={value}" for name, value in axes.items())
+
+
+def workload_in_words(case: Case) -> str:
+    return f"{sizes(case.sizes)} {case.dtype}".strip() + ", with backward" * bool(case.backward)

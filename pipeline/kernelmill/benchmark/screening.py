@@ -30,7 +30,7 @@ class Screening:
     def time(self, config: int | None, drawn: DrawnCase) -> float:
         """In microseconds. All calls have the same values, so this can shortlist a config but not crown it."""
         harness, case = self._harness, drawn.case
-        room = int(harness.device.budget.timed_bytes / max(drawn.outline.least_bytes, 1)) - 2
+        room = int(harness.budget.timed_bytes / max(drawn.outline.least_bytes, 1)) - 2
         numbers = range(max(min(_CALLS, room), 2))
         with self._using(config) as worker:
             with harness.naming(case, "timed"):

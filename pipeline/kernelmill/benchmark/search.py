@@ -66,7 +66,7 @@ class Search:
         """Nothing can win. Each config is compiled for the first workload, and judged on a small copy of it."""
         harness = self._harness
         for index, case in list(self._cases.items())[:1]:
-            small = scaled_down(harness.spec, case, harness.device.budget)
+            small = scaled_down(harness.spec, case, harness.budget)
             assert small
             drawn = DrawnCase(harness, small, shared=True)
             for config in self._left(index):

@@ -92,7 +92,7 @@ def _check_once(target: _Target, args: Namespace) -> Outcome:
         if own.summary.verdict not in (None, "passed"):
             said.add(check_of(results, version).lines(_POINTER)[0])
         elif stage == "validate" and isinstance(judged := own.records.get(stage), ValidateRecord) and judged.coverage:
-            said.add(f"{op} {version}: passed {judged.coverage.cases} cases.")
+            said.add(f"{op} {version}: passed {judged.coverage.in_words}.")
         elif stage == "benchmark":
             said.add(*(f"  {figures.in_words}" for figures in figures_of(results, version)))
     found, step = check_of(bench.results(op), version), next_step(op, bench.summary(op))

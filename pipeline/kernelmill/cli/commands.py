@@ -56,11 +56,16 @@ def _gate(args: Namespace) -> Outcome:
     versions = {
         f"{op} {name}": entry for op in ops if op in summary.ops for name, entry in summary.ops[op].versions.items()
     }
-    others = {name: entry for name, entry in versions.items() if entry.verdict != "passed"}
+    others = {name: entry for name, entry in versions.items() if entry.verdict != "passed" or entry.forward_only}
     rejected = [name for name, entry in others.items() if entry.verdict not in (None, "unsupported")]
     is_unfinished = bool(status) or not versions or any(entry.verdict is None for entry in others.values())
     status = REJECTED if rejected else status or FAILED * is_unfinished
-    lines = [f"{name}: {entry.verdict or 'not judged'}. {entry.reason}" for name, entry in others.items()]
+    lines = [
+        f"{name}: forward only, and its spec has `gradients`"
+        if entry.verdict == "passed"
+        else f"{name}: {entry.verdict or 'not judged'}. {entry.reason}"
+        for name, entry in others.items()
+    ]
     lines.append(
         f"The gate {'fails' if status else 'passes'}: {len(versions) - len(others)} of {len(versions)} versions passed."
     )
@@ -94,7 +99,7 @@ def _init(args: Namespace) -> Outcome:
 
 
 def _new(args: Namespace) -> Outcome:
-    return _made(scaffold.new_op(args.op, args.reference, args.inputs))
+    return _made(scaffold.new_op(args.op, args.reference, args.inputs, gradients=args.gradients))
 
 
 def _import(args: Namespace) -> Outcome:
@@ -154,7 +159,7 @@ def _status(args: Namespace) -> Outcome:
     rows = [[name, op.state, wording.verdicts(op), next_step(name, op)] for name, op in ops.items()]
     lines = [tabulate(rows, ["op", "state", "versions", "next"]) if rows else "specs/ holds no op: `kernelmill new OP`"]
     for name, version in ops[args.op].versions.items() if args.op else ():
-        lines.append(f"{name}: {version.verdict or 'pending'}" + (f". {version.reason}" if version.reason else ""))
+        lines.append(f"{name}: {wording.verdict(version)}" + (f". {version.reason}" if version.reason else ""))
     data = {name: json.loads(op.model_dump_json()) | {"next": next_step(name, op)} for name, op in ops.items()}
     return Outcome("\n".join([f"On {bench.settings.device}:", *lines]), {"device": bench.settings.device, "ops": data})
 

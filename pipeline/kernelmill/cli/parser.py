@@ -28,6 +28,7 @@ def make_parser() -> argparse.ArgumentParser:
     new.add_argument("op", help="a known op such as rms_norm, a function of torch, or a name for --reference")
     new.add_argument("--reference", metavar="NAME|FILE", help="a dotted name, or a .py file that defines `reference`")
     new.add_argument("--inputs", metavar="CODE", help="an example: 'args = [torch.randn(4096, 1024)]'; may set kwargs")
+    new.add_argument("--gradients", action="store_true", help="judge the gradients too, and write a backward pass")
 
     importing = command("import", "turn a KernelBench problem into a spec, and its solution into a version")
     importing.add_argument("problem", type=Path, help="defines Model, get_inputs and get_init_inputs")

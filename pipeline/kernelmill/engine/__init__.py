@@ -60,10 +60,10 @@ class Engine:
         return self._ask("tune:tune_kernel", op, kernel, judged, kept, saved)
 
     def benchmark(
-        self, op: Op, kernel: Kernel, coverage: Coverage, configs: Mapping[int, int] = {}
+        self, op: Op, kernel: Kernel, coverage: Coverage, tuning: Tuning | None = None
     ) -> Answer[BenchmarkRecord]:
         """Times it on the workloads that it was judged on. Without a GPU it counts their traffic."""
-        return self._ask("benchmark:benchmark_kernel", op, kernel, coverage, dict(configs))
+        return self._ask("benchmark:benchmark_kernel", op, kernel, coverage, tuning or Tuning())
 
     def time_baselines(self, op: Op) -> Answer[BaselinesRecord]:
         return self._ask("baselines:time_baselines", op)

@@ -1,7 +1,7 @@
 """What the engine is given, and what it gives back."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from kernelmill.engine.settings import Settings
@@ -37,6 +37,12 @@ class Version:
         record = self.records["benchmark"]
         assert isinstance(record, BenchmarkRecord)
         return record
+
+    @property
+    def with_backward(self) -> "Version | None":
+        """With the figures of both passes as its benchmark."""
+        both = self.benchmark.backward
+        return replace(self, records={**self.records, "benchmark": both}) if both else None
 
 
 @dataclass(frozen=True)

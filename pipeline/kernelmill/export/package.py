@@ -134,6 +134,7 @@ class Package:
             if spec.reference.partition(".")[0] in names
             else spec.reference,
             own_reference=attribute if file else None,
+            gradients=list(map(list(spec.inputs).index, spec.gradients)),
             capability=divmod(capability, 10),
         )
         return {f"_ops/{function}/{name}": content for name, content in files.items()}

@@ -16,13 +16,16 @@ from kernelmill.report.summarise import summarise
 from kernelmill.spec.binding import BATCH
 from kernelmill.spec.inputs import FloatRange
 
+Route = dict[str, Any]  # the fields of runtime.routes.Route
+
 
 @dataclass(frozen=True)
 class Selection:
     results: OpResults
     returns: Returns
     behaviour: Behaviour
-    routes: list[dict[str, Any]]  # the fields of runtime.routes.Route
+    routes: list[Route]
+    training_routes: list[Route]  # for calls that need gradients
     kernels: dict[str, VersionResults]  # by module
     most_elements: int  # in one input
     has_doubts: bool = False  # in any of the op's times: a loser may have lost by one
@@ -42,13 +45,31 @@ def select_from(results: OpResults, study: Callable[[SpecRecord], Behaviour]) ->
     summary, spec = summarise(results), results.plan.spec
     if summary.state != "end":
         raise UsageError(f"it is at `{summary.state}`: {summary.error or summary.missing}")
-    assert results.selection
-    field = {
-        name: version for name in results.selection.ranking if _needs_only_triton(version := results.versions[name])
-    }
-    eager = results.baselines.timings.get("eager", {}) if results.baselines else {}
-    routes: list[dict[str, Any]] = []
+    tried = SpecRecord.read(results.plan.records["spec"])
+    assert tried.returns
     modules: dict[str, str] = {}
+    if not (routes := _routes(results, modules, lambda _: True)):
+        raise UsageError("no version that needs only torch and Triton was judged on a workload")
+    behaviour = study(tried)
+    # A mask's own kernel is its backward pass. Autograd would not see the order in which scratch is used.
+    may_train = not (behaviour.random or behaviour.is_mask or spec.mutates)
+    training = _routes(results.with_backward, modules, lambda version: may_train and not version.summary.scratch)
+    in_workloads = [math.prod(shape) for case in spec.workload_cases for shape in spec.shapes(case).values()]
+    judged = [results.versions[route["version"]] for route in routes]
+    judged += [results.with_backward.versions[route["version"]] for route in training]
+    kernels = {module: results.versions[name] for name, module in modules.items()}
+    most = max(min(map(_most_judged, judged)), *in_workloads)
+    return Selection(results, tried.returns, behaviour, routes, training, kernels, most, summary.has_doubts)
+
+
+def _routes(results: OpResults, modules: dict[str, str], may_serve: Callable[[VersionResults], bool]) -> list[Route]:
+    """Adds to `modules` a name for each version that it picks."""
+    if not results.selection:
+        return []
+    spec, ranked = results.plan.spec, {name: results.versions[name] for name in results.selection.ranking}
+    field = {name: version for name, version in ranked.items() if _needs_only_triton(version) and may_serve(version)}
+    eager = results.baselines.timings.get("eager", {}) if results.baselines else {}
+    routes: list[Route] = []
     floats = [name for name, given in spec.scalars.items() if isinstance(given, FloatRange)]  # they choose no route
     for index, case in enumerate(spec.workload_cases):
         if not (costs := {name: version.costs[index] for name, version in field.items() if index in version.costs}):
@@ -68,14 +89,7 @@ def select_from(results: OpResults, study: Callable[[SpecRecord], Behaviour]) ->
                 "keeps_scratch": bool(field[best].summary.scratch),
             }
         )
-    if not routes:
-        raise UsageError("no version that needs only torch and Triton was judged on a workload")
-    tried = SpecRecord.read(results.plan.records["spec"])
-    assert tried.returns
-    in_workloads = [math.prod(shape) for case in spec.workload_cases for shape in spec.shapes(case).values()]
-    most = max(min(_most_judged(field[name]) for name in modules), *in_workloads)
-    kernels = {module: field[name] for name, module in modules.items()}
-    return Selection(results, tried.returns, study(tried), routes, kernels, most, summary.has_doubts)
+    return routes
 
 
 def _needs_only_triton(version: VersionResults) -> bool:

@@ -61,7 +61,7 @@ class Usage:
                 facts = [entry.note, entry.reason, *entry.hints, times and f"Times in us: {', '.join(times)}"]
                 facts.append(f"Findings: {wording.kinds(entry.findings)}" if entry.findings else None)
                 told = " ".join(f"{str(fact).removesuffix('.')}." for fact in facts if fact)
-                lines.append(f"- `{version}.py`: {entry.verdict or 'pending'}. {told}".strip())
+                lines.append(f"- `{version}.py`: {wording.verdict(entry)}. {told}".strip())
             lines.append("")
         lines.append(
             "To carry on in a new conversation, call `get_overview` and `get_current_status`. No work is lost."

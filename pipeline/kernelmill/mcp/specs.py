@@ -77,7 +77,9 @@ class OpSpec:
                 f"{self._op} has no spec yet: call validate_correctness with reference_code and test_input_code. "
                 "Only a kernel that is judged is timed"
             )
-        written = self._write(from_catalogue(self._op)[0], "the catalogue", None, [])
+        written = self._write(
+            from_catalogue(self._op, gradients="requires_grad" in (example or ""))[0], "the catalogue", None, []
+        )
         return Arrangement(written.derivation, written.news, self._trial(example, None))
 
     def for_running(self, example: str) -> SpecRecord:
@@ -116,6 +118,8 @@ class OpSpec:
                 raise UsageError("reference_code does not define `reference`")
             content.pop("reference", None)
             source = f"{source}\nimport torch\nglobals().pop('oracle', None)\n{reference}"
-        elif Spec.model_validate(content).workload_cases[0] in spec.workload_cases:
+        elif (tried := Spec.model_validate(content)).workload_cases[0] in spec.workload_cases and set(
+            tried.gradients
+        ) <= set(spec.gradients):
             return None
         return SpecRecord(spec=Spec.model_validate(content), reference_source=source or None)

@@ -59,7 +59,8 @@ class Tools:
         if not (op := self._summary()):
             return f"{self.standing()}\nOps in the workspace: {', '.join(self._bench.plan().ops) or 'none'}."
         lines = [
-            f"{name}: {entry.verdict or 'not judged yet'}" + f"; {wording.kinds(entry.findings)}" * bool(entry.findings)
+            f"{name}: {wording.verdict(entry) if entry.verdict else 'not judged yet'}"
+            + f"; {wording.kinds(entry.findings)}" * bool(entry.findings)
             for name, entry in op.versions.items()
         ]
         return "\n".join([self.standing(), self._about_the_spec(), *lines[-_MOST_LISTED:]])
@@ -175,6 +176,7 @@ class Tools:
         `kernel_code` is saved as a version; the default is the latest. An op with no spec needs, once,
         `reference_code`, such as "def reference(x, slope): return torch.where(x > 0, x, slope * x)", and
         `test_input_code` at the size to be timed, such as "args = [torch.randn(4096, 1024), 0.1]"; it may set `kwargs`.
+        With `requires_grad=True` on a tensor, its gradient is judged too: read the topic `backward`.
         Integer inputs become indices, unique slots, lengths or offsets, as the reference uses them; put an ignored
         value such as -100 among them to have it drawn. The spec is a file, where you can add `optional: true`,
         `layout: rows` or `{float: [lo, hi]}`. Other inputs later add a size or a dtype, and another reference

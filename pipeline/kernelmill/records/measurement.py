@@ -161,6 +161,7 @@ class Work(Model):
     memory_us: float
     arithmetic_us: float
     launch_us: float = 0.0
+    result_bytes: int = 0  # of its outputs and gradients
 
     @property
     def floor_us(self) -> float:

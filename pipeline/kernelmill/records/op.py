@@ -19,7 +19,11 @@ Randomness = Literal["seeded", "unseeded"]  # by its arguments, or by torch's ge
 VERSIONS_NEEDED = 3
 
 # Keys that release 0.1 lacks. A spec that does not use them keeps its key, and with that its tuning and its history.
-_ADDED_KEYS: dict[type, tuple[str, ...]] = {TensorInput: ("finite", "optional"), Index: ("also", "unique", "sorted")}
+_ADDED_KEYS: dict[type, tuple[str, ...]] = {
+    Spec: ("gradients",),
+    TensorInput: ("finite", "optional"),
+    Index: ("also", "unique", "sorted"),
+}
 
 
 class Returns(Model):
@@ -75,6 +79,7 @@ class BaselinesRecord(Record):
     precision: dict[str, Precision] = {}
     inexact: dict[str, str] = {}  # how a baseline's values fall outside the tolerance that versions must keep
     absent: dict[str, str] = {}  # why a baseline has no times
+    backward: "BaselinesRecord | None" = None  # the same for both passes together
 
 
 class LateFailure(Model):
@@ -99,6 +104,7 @@ class SelectRecord(Record):
     absent: dict[str, str] = {}  # baselines that failed then
     failures: dict[str, LateFailure] = {}  # versions that failed while they were timed again
     contest: str | None = None  # a hash of who took part
+    backward: "SelectRecord | None" = None  # the same for both passes together, among the versions that have both
 
     @model_validator(mode="after")
     def _names_only_what_passed(self) -> Self:

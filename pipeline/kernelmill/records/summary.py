@@ -34,6 +34,7 @@ class VersionSummary(Model):
     sha256: str | None = None  # of the file
     scratch: list[str] = []  # the tensors that it keeps between calls, such as "int32[528]"
     findings: list[Finding] = []  # the weightiest first
+    forward_only: bool = False  # it has passed without the backward pass that the spec's `gradients` ask for
 
 
 class TimeSummary(Spread):
@@ -60,6 +61,18 @@ class WorkloadSummary(Model):
     speedups: dict[str, float] = {}  # of `best`, by baseline
     versions_configs: dict[str, Config] = {}  # of those that were not timed with their default
     versions_traffic: dict[str, float] = {}  # without a GPU: bytes moved over the least possible
+    peak_bytes: dict[str, int] = {}  # by version or baseline: the most memory that a call holds beyond its inputs
+    backward: "WorkloadSummary | None" = None  # the same for both passes together
+
+
+class BackwardSummary(Model):
+    """For both passes together, among the versions that have both."""
+
+    best: str | None = None
+    tied: list[str] = []
+    speedups: dict[str, float] = {}
+    absent_baselines: dict[str, str] = {}
+    inexact_baselines: dict[str, str] = {}
 
 
 class OpSummary(Model):
@@ -76,10 +89,23 @@ class OpSummary(Model):
     settings: str | None = None  # those of its results, if they are not the rest of the summary's
     versions: dict[str, VersionSummary] = {}
     workloads: list[WorkloadSummary] = []
+    backward: BackwardSummary | None = None  # if its spec has `gradients`
+
+    @property
+    def with_backward(self) -> "OpSummary | None":
+        """The same, with the figures of both passes in place of the forward ones."""
+        if not self.backward:
+            return None
+        versions = {name: v for name, v in self.versions.items() if v.verdict == "passed" and not v.forward_only}
+        workloads = [entry.backward for entry in self.workloads if entry.backward]
+        return self.model_copy(
+            update={**dict(self.backward), "versions": versions, "workloads": workloads, "backward": None}
+        )
 
     @property
     def has_doubts(self) -> bool:
-        tables = [table for entry in self.workloads for table in (entry.versions_times, entry.baselines_times)]
+        entries = [*self.workloads, *(entry.backward for entry in self.workloads if entry.backward)]
+        tables = [table for entry in entries for table in (entry.versions_times, entry.baselines_times)]
         return any(time.doubts for table in tables for time in table.values())
 
     @property

@@ -34,6 +34,7 @@ class Tuning(Model):
     winners: dict[int, Winner] = {}  # by workload, counted from 0; on the others the default stays
     heats_us: dict[int, dict[int, float]] = {}  # by workload, then by config: the median of a few calls
     skipped: list[SkippedConfig] = []
+    backward: "Tuning | None" = None  # a search of its own, for both passes together
 
     @property
     def choices(self) -> dict[int, int]:

@@ -90,6 +90,13 @@ class Coverage(Model):
     refusals: list[str] = []  # this and the next two are only for a spec that was derived from an example
     arithmetic: list[str] = []  # that torch did beside the kernel
     narrower_spec: dict[str, JsonValue] = {}  # the keys that would settle both
+    backward: "Coverage | None" = None  # of the cases with a backward pass
+    forward_only: bool = False  # the spec has `gradients`, and the version no backward pass
+
+    @property
+    def in_words(self) -> str:
+        backward = f", and {self.backward.cases} with a backward pass" if self.backward else ""
+        return f"{self.cases} cases{backward}" + ", forward only" * self.forward_only
 
 
 class ValidateRecord(VersionRecord):
@@ -131,10 +138,11 @@ class BenchmarkRecord(VersionRecord):
     chip: Chip | None = None
     compiled: dict[int, list[CompiledKernel]] = {}  # for that chip, with the config that was timed
     configs: dict[int, int] = {}  # by workload, the place in CONFIGS of the one that was timed; left out: the default
+    backward: "BenchmarkRecord | None" = None  # the same for both passes together
 
     @model_validator(mode="after")
     def _measured_only_if_passed(self) -> Self:
-        if not self.passed and (self.timings or self.traffic):
+        if not self.passed and (self.timings or self.traffic or self.backward):
             raise ValueError("a record that did not pass cannot hold a measurement")
         return self
 

@@ -1,6 +1,6 @@
 """Reads the records that a plan calls for, as far as they exist."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,8 +14,16 @@ from kernelmill.records.measurement import CompiledKernel, Timing
 from kernelmill.records.op import BaselinesRecord, LateFailure, SelectRecord
 from kernelmill.records.summary import VersionSummary
 from kernelmill.records.targets import TargetsRecord
-from kernelmill.records.tuning import Config
-from kernelmill.records.version import RECORD_OF, SNAPSHOT, BenchmarkRecord, TuneRecord, VersionRecord, WriteRecord
+from kernelmill.records.tuning import Config, Tuning
+from kernelmill.records.version import (
+    RECORD_OF,
+    SNAPSHOT,
+    BenchmarkRecord,
+    TuneRecord,
+    ValidateRecord,
+    VersionRecord,
+    WriteRecord,
+)
 from kernelmill.workspace.layout import fault_of, targets_of
 from kernelmill.workspace.plan import OpPlan, VersionPlan
 
@@ -36,7 +44,22 @@ class VersionResults:
         found = self._outcome()
         scratch = sorted({tensor for record in self.records.values() for tensor in record.scratch})
         topic = found.help or (KINDS[found.verdict].topic if found.verdict in KINDS else None)
-        return found.model_copy(update={"help": topic, "scratch": scratch})
+        judged = self.records.get("validate")
+        forward_only = isinstance(judged, ValidateRecord) and judged.coverage and judged.coverage.forward_only
+        return found.model_copy(update={"help": topic, "scratch": scratch, "forward_only": bool(forward_only)})
+
+    def with_backward(self, selection: SelectRecord | None) -> "VersionResults | None":
+        """With the records of both passes together in place of the forward ones."""
+        if not (self.benchmark and self.benchmark.backward):
+            return None
+        records = self.records | {"benchmark": self.benchmark.backward}
+        if isinstance(judged := records["validate"], ValidateRecord) and judged.coverage:
+            records["validate"] = judged.model_copy(update={"coverage": judged.coverage.backward})
+        if isinstance(tuned := records.get("tune"), TuneRecord):
+            records["tune"] = tuned.model_copy(update={"tuning": tuned.tuning.backward or Tuning()})
+        return replace(
+            self, records=records, retimed=selection.head_to_head.get(self.plan.name, {}) if selection else {}
+        )
 
     def _outcome(self) -> VersionSummary:
         written = self.records.get("write")
@@ -100,6 +123,21 @@ class OpResults:
     selection: SelectRecord | None
     faults: list[str]
 
+    @cached_property
+    def with_backward(self) -> "OpResults":
+        """Of the versions that have passed with a backward pass, for both passes together."""
+        selection = self.selection and self.selection.backward
+        versions = {name: both for name, own in self.versions.items() if (both := own.with_backward(selection))}
+        baselines = _as_last_timed(self.baselines and self.baselines.backward, selection)
+        return OpResults(self.plan, versions, baselines, selection, [])
+
+
+def _as_last_timed(baselines: BaselinesRecord | None, selection: SelectRecord | None) -> BaselinesRecord | None:
+    if not (baselines and selection and selection.baselines):
+        return baselines
+    timings = {name: found for name, found in selection.baselines.items() if name not in selection.absent}
+    return baselines.model_copy(update={"timings": timings, "absent": baselines.absent | selection.absent})
+
 
 def outcome_of(record: VersionRecord) -> dict[str, Any]:
     """The fields of a VersionSummary that the deciding record has."""
@@ -124,9 +162,6 @@ def gather(plan: OpPlan) -> OpResults:
     read_if_whole(type(plan.snapshot), plan.records["spec"], faults)
     baselines = read_if_whole(BaselinesRecord, plan.records["baselines"], faults)
     selection = read_if_whole(SelectRecord, plan.records["select"], faults)
-    if baselines and selection and selection.baselines:
-        timings = {name: found for name, found in selection.baselines.items() if name not in selection.absent}
-        baselines = baselines.model_copy(update={"timings": timings, "absent": baselines.absent | selection.absent})
     versions = {}
     first_with: dict[str, str] = {}
     for version in plan.versions:
@@ -142,4 +177,4 @@ def gather(plan: OpPlan) -> OpResults:
             late_failure=selection.failures.get(version.name) if selection else None,
             targets=read_if_whole(TargetsRecord, targets_of(version.records["write"]), faults),
         )
-    return OpResults(plan, versions, baselines, selection, list(dict.fromkeys(faults)))
+    return OpResults(plan, versions, _as_last_timed(baselines, selection), selection, list(dict.fromkeys(faults)))

@@ -1,16 +1,33 @@
 """Condenses an op's records to its entry in summary.json."""
 
+from dataclasses import replace
+
 from kernelmill.benchmark.diagnosis.findings import diagnose
 from kernelmill.benchmark.diagnosis.observation import Observation
 from kernelmill.benchmark.ranking import front_among, weighted_mean
 from kernelmill.benchmark.statistics import spread_of
 from kernelmill.records.measurement import Timing
 from kernelmill.records.op import VERSIONS_NEEDED
-from kernelmill.records.summary import OpSummary, TimeSummary, VersionSummary, WorkloadSummary
+from kernelmill.records.summary import BackwardSummary, OpSummary, TimeSummary, VersionSummary, WorkloadSummary
 from kernelmill.report.gather import OpResults, VersionResults
 
 
 def summarise(results: OpResults) -> OpSummary:
+    forward = _summarise(results)
+    if not results.plan.spec.gradients:
+        return forward
+    both = results.with_backward
+    backward = _summarise(both if forward.best else replace(both, selection=None))
+    workloads = zip(forward.workloads, backward.workloads, strict=True)
+    return forward.model_copy(
+        update={
+            "backward": BackwardSummary(**backward.model_dump(include=set(BackwardSummary.model_fields))),
+            "workloads": [own.model_copy(update={"backward": other}) for own, other in workloads],
+        }
+    )
+
+
+def _summarise(results: OpResults) -> OpSummary:
     spec, selection = results.plan.spec, results.selection
     pending = [name for name, version in results.versions.items() if version.summary.verdict is None]
     passed = {name for name, version in results.versions.items() if version.summary.verdict == "passed"}
@@ -104,6 +121,11 @@ def _workload(results: OpResults, index: int, best: str | None) -> WorkloadSumma
             name: found[index] for name, version in passed.items() if index in (found := version.configs)
         },
         versions_traffic=_rounded(traffic),
+        peak_bytes={
+            name: work.result_bytes + time.extra_bytes
+            for name, time in (peers | times).items()
+            if work and work.result_bytes and time.extra_bytes is not None
+        },
     )
 
 

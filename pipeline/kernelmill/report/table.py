@@ -11,7 +11,7 @@ from kernelmill.records.summary import OpSummary, Summary, TimeSummary, Workload
 _TIME = ("median_us", "low_us", "high_us", "samples", "host_us", "timer")
 _COLUMNS = (
     "device", "op", "workload", "dtype", "kind", "name", "verdict", "best", *_TIME, "doubts", "floor_us", "vs_eager",
-    "traffic", "config", "note",
+    "traffic", "config", "note", "pass", "peak_bytes",
 )  # fmt: skip
 _FORMULA_SIGNS = ("=", "+", "-", "@")
 
@@ -19,8 +19,10 @@ _FORMULA_SIGNS = ("=", "+", "-", "@")
 def results_csv(summary: Summary) -> str:
     """The columns after the fixed ones hold the axes and scalar choices, each under `axis:` and its name."""
     rows = [
-        {"device": summary.device, "op": name, **row}
-        for name, op in summary.ops.items()
+        {"device": summary.device, "op": name, "pass": passes, **row}
+        for name, whole in summary.ops.items()
+        for passes, op in (("forward", whole), ("forward and backward", whole.with_backward))
+        if op
         for workload in op.workloads
         for row in _rows(op, workload)
     ]
@@ -47,9 +49,16 @@ def _rows(op: OpSummary, workload: WorkloadSummary) -> Iterator[dict[str, Any]]:
             "traffic": workload.versions_traffic.get(name),
             "config": sizes(workload.versions_configs.get(name, {})),
             "note": version.note,
+            "peak_bytes": workload.peak_bytes.get(name),
         }
     for name, time in workload.baselines_times.items():
-        yield {**common, **_time(workload, time), "kind": "baseline", "name": name}
+        yield {
+            **common,
+            **_time(workload, time),
+            "kind": "baseline",
+            "name": name,
+            "peak_bytes": workload.peak_bytes.get(name),
+        }
 
 
 def _time(workload: WorkloadSummary, time: TimeSummary | None) -> dict[str, Any]:

@@ -23,7 +23,9 @@ def closing_table(whole: Summary, ops: Collection[str]) -> str:
             *(wording.factor(op.speedups.get(peer)) for peer in peers),
             wording.verdicts(op),
         ]
-        for name, op in summary.ops.items()
+        for own, whole in summary.ops.items()
+        for name, op in ((own, whole), ("  with backward", whole.with_backward))
+        if op
     ]
     headers = ["op", "state", "best", *(f"vs {peer}" for peer in peers), "versions"]
     lines = [tabulate(rows, headers, disable_numparse=True) if rows else "specs/ holds no op."]

@@ -8,7 +8,7 @@ from kernelmill.benchmark.phrases import counted, micros, sizes
 from kernelmill.records.environment import Platform
 from kernelmill.records.measurement import CompiledKernel, Precision, Sensors, Timing
 from kernelmill.records.night import Change, Night
-from kernelmill.records.summary import Finding, OpSummary, TimeSummary, WorkloadSummary
+from kernelmill.records.summary import Finding, OpSummary, TimeSummary, VersionSummary, WorkloadSummary
 from kernelmill.records.targets import Build
 from kernelmill.records.version import TuneRecord
 from kernelmill.spec.inputs import FloatRange, IntRange, Scalar, TensorInput
@@ -61,7 +61,8 @@ def signature(spec: Spec) -> str:
     """Such as `solve(x: [M, N], dim=-1), with M up to 8 and N up to 1024`."""
     parts = [_parameter(name, given) for name, given in spec.inputs.items()]
     limits = " and ".join(f"{axis} up to {spec.largest(axis)}" for axis in spec.limits)
-    return f"solve({', '.join(parts)})" + (f", with {limits}" if limits else "")
+    gradients = f", differentiable in {' and '.join(spec.gradients)}" * bool(spec.gradients)
+    return f"solve({', '.join(parts)})" + (f", with {limits}" if limits else "") + gradients
 
 
 def _parameter(name: str, given: TensorInput | Scalar) -> str:
@@ -81,6 +82,7 @@ def tuning_in_words(record: TuneRecord) -> str:
     if not record.searched:
         return f"{tried}; none can win without a GPU"
     won = f"the default is beaten on {len(tuning.winners)} of {counted(len(tuning.heats_us), 'workload')}"
+    won += f", and on {len(tuning.backward.winners)} with the backward pass" if tuning.backward else ""
     return f"{tried}; {won}" + ("; from the saved search" if record.recalled else "")
 
 
@@ -186,9 +188,13 @@ def share_of_floor(entry: WorkloadSummary, us: float) -> str:
     return f"{entry.floor_us / us:.0%}" if entry.floor_us else "-"
 
 
+def verdict(version: VersionSummary) -> str:
+    return (version.verdict or "pending") + " (forward only)" * (version.forward_only and version.verdict == "passed")
+
+
 def verdicts(op: OpSummary) -> str:
-    counts = Counter(version.verdict or "pending" for version in op.versions.values())
-    return ", ".join(f"{count} {verdict}" for verdict, count in counts.items()) or "-"
+    counts = Counter(map(verdict, op.versions.values()))
+    return ", ".join(f"{count} {words}" for words, count in counts.items()) or "-"
 
 
 def best(op: OpSummary) -> str:

@@ -24,7 +24,7 @@ from pydantic import (
 from kernelmill.model import Model
 from kernelmill.spec import limits
 from kernelmill.spec.binding import BATCH
-from kernelmill.spec.case import Case
+from kernelmill.spec.case import Backward, Case
 from kernelmill.spec.expression import evaluate, is_relation, names_in
 from kernelmill.spec.inputs import (
     Arithmetic,
@@ -157,6 +157,7 @@ class Spec(Model):
     batch_axes: list[Name] = Field(default=[], description="The oracle may be computed in chunks along these.")
     precision: Literal["ieee", "tf32"] = Field(default="ieee", description="tf32 allows TF32 products for float32.")
     mutates: list[Name] = Field(default=[], description="The inputs that the op changes in place.")
+    gradients: list[Name] = Field(default=[], description="The inputs whose gradients are judged.")
     flops: Arithmetic | None = Field(default=None, description="Arithmetic on axes, for the floor.")
     bytes: Arithmetic | None = Field(default=None, description="Arithmetic on axes, for the floor.")
     baselines: dict[str, Function] = Field(default={}, description="Timed beside eager and compile.")
@@ -322,12 +323,22 @@ class Spec(Model):
                 yield Inconsistent(
                     ("mutates", index), f'mutates names "{name}", which is optional: drop one of the two'
                 )
+        for index, name in enumerate(self.gradients):
+            if objection := " twice" if name in self.gradients[:index] else self.objection_to_gradient(name):
+                yield Inconsistent(("gradients", index), f'gradients names "{name}"{objection}')
         for name in self.baselines.keys() & BUILT_IN_BASELINES:
             yield Inconsistent(("baselines", name), f'"{name}" is always timed: give this baseline another name')
         first_at: dict[str, int] = {}
         for index, version in enumerate(self.versions):
             if first_at.setdefault(version.version, index) != index:
                 yield Inconsistent(("versions", index), f"versions lists {version.file or version.name} twice")
+
+    def objection_to_gradient(self, name: str) -> str | None:
+        """The end of a sentence that names it."""
+        if name not in self.tensors:
+            return f", but the tensor inputs are {_listed(self.tensors)}"
+        odd = [own for own in map(self.tensors[name].dtype_in, self.dtypes) if "float" not in own or "float8" in own]
+        return f", which can be {odd[0]}: only floats of 16 bits or more have gradients" if odd else None
 
     def _check_names(self, index: int, workload: Workload) -> None:
         subject = f"workload {index + 1}"
@@ -355,6 +366,17 @@ class Spec(Model):
     def _no_such_axis(self, place: Place, subject: str, name: str, *others: str) -> Inconsistent:
         fix = fix_for_key(name, [*self.limits, *others])
         return Inconsistent(place, f'{subject} names axis "{name}", but the inputs use {_listed(self.limits)}{fix}')
+
+
+class BackwardSpec(Spec):
+    """The same, where each workload is a forward pass with its backward pass."""
+
+    def _case_of(self, workload: Workload) -> Case:
+        return super()._case_of(workload).model_copy(update={"backward": Backward()})
+
+    @classmethod
+    def of(cls, spec: Spec) -> "BackwardSpec":
+        return cls.model_construct(**{name: getattr(spec, name) for name in Spec.model_fields})
 
 
 def _listed(names: Any) -> str:

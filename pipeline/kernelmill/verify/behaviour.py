@@ -27,7 +27,7 @@ _MOST_MARKERS = 8
 
 def behaviour_of(harness: Harness) -> Behaviour:
     spec, reference = harness.spec, harness.reference
-    generated = [case.model_copy(update={"layouts": {}}) for case in schedule(spec, harness.device.budget, 0).generated]
+    generated = [case.model_copy(update={"layouts": {}}) for case in schedule(spec, harness.budget, 0).generated]
     cases = [
         case for at, case in enumerate(generated) if at < _FEWEST_CASES or cost(spec, case).elements <= _SMALL_ELEMENTS
     ]

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -73,7 +74,17 @@ class DrawnCase:
             self._may_excuse_anything |= allowance.may_excuse_anything
             if self._nan_rule:
                 expectations = self._nan_rule.applied(expectations, [whole.dtype for whole in found])
+            else:
+                expectations = self._without_undefined_gradients(expectations)
             yield origins, parts, expectations
+
+    def _without_undefined_gradients(self, expectations: list[Expectation]) -> list[Expectation]:
+        """Autograd gives NaN for 0 times infinity, as at the root of 0, where a kernel may well give a number."""
+        last = len(self.outline.outputs)
+        for at in range(last - len(self.outline.gradients), last):
+            if (nans := (expected := expectations[at]).truth.isnan()).any():
+                expectations[at] = replace(expected, free=nans if expected.free is None else nans | expected.free)
+        return expectations
 
     def _settle(self, case: Case) -> None:
         wished, is_wrap_meant = case, False
@@ -141,7 +152,7 @@ class DrawnCase:
         seed = case.seed + 2**30  # not the stream that the inputs came from
         fresh = (
             (chunk, Allowance(self._reference, chunk.inputs, self.outline, seed + (chunk.start or 0)))
-            for chunk in chunks(spec, self._batch_axes, case, self.inputs, self.outline)
+            for chunk in chunks(self._harness.reference, self._batch_axes, case, self.inputs, self.outline)
         )
         if not self._kept and (self._is_shared or largest <= _KEPT_ELEMENTS):
             self._kept = list(fresh)

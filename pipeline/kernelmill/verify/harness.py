@@ -5,30 +5,33 @@ import copy
 import gc
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from kernelmill.errors import KernelFault, MachineFault
+from kernelmill.errors import KernelFault, MachineFault, OutOfTime
 from kernelmill.execution.devices import open_device
-from kernelmill.execution.devices.base import Condition
+from kernelmill.execution.devices.base import Budget, Condition
 from kernelmill.execution.process import watchdog
+from kernelmill.execution.worker.backward import RECIPE
 from kernelmill.execution.worker.handle import Worker
 from kernelmill.execution.worker.messages import Load, Mode
 from kernelmill.records.environment import DeviceKind, EnvironmentRecord
 from kernelmill.records.measurement import Chip, CompiledKernel, Timing
 from kernelmill.records.op import SpecRecord
-from kernelmill.spec.case import ABSENT, Case
+from kernelmill.spec.case import ABSENT, Backward, Case
 from kernelmill.spec.example import Example
 from kernelmill.spec.inputs import DType
 from kernelmill.spec.kernel import Kernel
-from kernelmill.spec.model import REFERENCE_FILE, Spec
+from kernelmill.spec.model import REFERENCE_FILE, BackwardSpec
 from kernelmill.verify.cases.schedule import small_case
-from kernelmill.verify.cases.sizes import cost
+from kernelmill.verify.cases.sizes import cost, scaled_down
 from kernelmill.verify.cases.wording import in_words
 from kernelmill.verify.memory import Exchange, Staging, lay_out
 from kernelmill.verify.oracle.chunks import separable_axes
 from kernelmill.verify.oracle.reference import Inputs, Reference
+from kernelmill.verify.oracle.upstream import trained_in
 
 _LARGE_ELEMENTS = 2**22
 _PATIENCE = 10  # how many times the time limit a call may take under torch.compile or compute-sanitizer
@@ -61,18 +64,31 @@ class Harness:
         self.scratch: set[str] = set()  # what kernels have been seen to keep between calls
         self._separable: dict[str, list[str]] = {}
 
+    @property
+    def budget(self) -> Budget:
+        budget, is_halved = self.device.budget, isinstance(self.spec, BackwardSpec) and self.device.compiles
+        return replace(budget, elements=budget.elements / 2) if is_halved else budget
+
+    def with_backward(self) -> "Harness":
+        """The same, where each workload and the example have a backward pass."""
+        both = copy.copy(self)
+        both.spec = BackwardSpec.of(self.spec)
+        if self.example:
+            both.example = replace(self.example, case=self.example.case.model_copy(update={"backward": Backward()}))
+        return both
+
     def only_in(self, dtype: DType) -> "Harness":
         """The same for one of its dtypes. Every workload stays, in that dtype, so sizes reach as far as before."""
         whole, narrow = self.spec.model_dump(by_alias=True), copy.copy(self)
         workloads = [workload | {"dtype": dtype} for workload in whole["workloads"]]
-        narrow.spec = Spec.model_validate(whole | {"dtypes": [dtype], "workloads": workloads})
+        narrow.spec = type(self.spec).model_validate(whole | {"dtypes": [dtype], "workloads": workloads})
         return narrow
 
     def separable_axes(self, case: Case) -> list[str]:
         """They depend on the case's scalars, such as a `dim`."""
         key = repr(case.scalars)
         if key not in self._separable:
-            small = small_case(self.spec, self.device.budget).model_copy(update={"scalars": case.scalars})
+            small = small_case(self.spec, self.budget).model_copy(update={"scalars": case.scalars, "backward": None})
             with self.device.lock.shared():
                 self._separable[key] = separable_axes(self.reference, small)
         return self._separable[key]
@@ -108,6 +124,16 @@ class Harness:
         staging = self.stage(case)
         with self.naming(case):
             worker.ask(staging.request("launch", condition))
+
+    def has_backward(self, kernel: Kernel) -> bool:
+        """On a small case or on the first workload. A kernel that fails here has one, and will be judged on it."""
+        spec = BackwardSpec.of(self.spec)
+        cases = filter(None, [small_case(spec, self.budget), scaled_down(spec, spec.workload_cases[0], self.budget)])
+        try:
+            with self.kernel(kernel) as worker:
+                return any(worker.ask(self.stage(case).request("find_backward")).has_backward for case in cases)
+        except (KernelFault, OutOfTime):
+            return True
 
     def note_scratch(self, worker: Worker) -> None:
         """After the last call that a worker gets."""
@@ -154,7 +180,9 @@ class Harness:
             for name, shape in self.spec.shapes(case).items()
         }
         blanks |= {name: None for name, within in case.ranges.items() if within == ABSENT}
-        inputs = {name: (self.spec.bindings(case) | blanks)[name] for name in self.spec.inputs}
+        inputs: Inputs = {name: (self.spec.bindings(case) | blanks)[name] for name in self.spec.inputs}
+        if case.backward:
+            inputs[RECIPE] = {"trained": trained_in(self.spec, case), "used": None, "scenario": "plain"}
         return lay_out(self.spec, inputs, case.layouts, [])
 
     def dtype_of(self, name: str, case: Case) -> torch.dtype:

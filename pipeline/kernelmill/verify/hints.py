@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kernelmill.errors import KernelFault, KernelmillError
+from kernelmill.execution.worker.backward import UPSTREAM
 from kernelmill.failures import Failure
 from kernelmill.spec.case import ABSENT
 from kernelmill.spec.kernel import Kernel
@@ -20,6 +21,17 @@ from kernelmill.verify.shrink import Finding
 _REDUCTIONS = {"sum", "max", "min", "argmax", "argmin", "reduce", "cumsum", "dot"}
 _BLOCK = 64
 _DROP_NAN = {"maximum", "minimum", "max", "min", "clamp", "where"}
+_KEPT_ELSEWHERE = "It passes with one forward call at a time: keep all that the backward pass needs in ctx."
+_RECOMPUTED = (
+    "It passes without checkpointing: save tensors with ctx.save_for_backward, and read ctx.saved_tensors once."
+)
+_ABOUT_BACKWARD = {
+    "frozen": "It passes when no input is frozen: look at what depends on ctx.needs_input_grad.",
+    "unused": "It passes when the loss uses every output: look at what it does with an upstream gradient of None.",
+    "twice": "Its first backward pass is right: do not change or free what the forward pass has saved.",
+    **dict.fromkeys(("interleaved", "nested", "resized"), _KEPT_ELSEWHERE),
+    **dict.fromkeys(("checkpoint", "reentrant"), _RECOMPUTED),
+}
 
 
 class Hint(NamedTuple):
@@ -54,7 +66,7 @@ def hints_for(harness: Harness, kernel: Kernel, finding: Finding) -> list[Hint]:
 def locate_stray_access(harness: Harness, kernel: Kernel, finding: Finding) -> str | None:
     """A GPU does not say which line touched the memory. The interpreter does, if the fault shows there too."""
     interpreter = Harness(harness.environment, harness.snapshot, "interpreter", harness.example)
-    if fits(harness.spec, finding.case, interpreter.device.budget):
+    if fits(harness.spec, finding.case, interpreter.budget):
         try:
             with contextlib.suppress(KernelmillError), interpreter.kernel(kernel) as worker:
                 interpreter.launch(worker, finding.case)
@@ -69,14 +81,24 @@ def _from_fixes(kernel: Kernel, finding: Finding) -> Iterator[Hint]:
     # A fault that needs certain values also passes where there are too few values to have one of them.
     least_telling = _BLOCK if any(part == "ranges" for part, _ in finding.fixes) else 3
     for (part, name), fix in finding.fixes.items():
-        if part == "layouts":
+        if part == "backward":
+            assert case.backward
+            yield Hint(_ABOUT_BACKWARD[case.backward.scenario if name == "scenario" else name], "gradients")
+        elif (part, name) == ("layouts", UPSTREAM):
+            yield Hint(
+                "It passes when the upstream gradient is contiguous: follow its strides, or copy it.", "gradients"
+            )
+        elif part == "layouts":
             lines = _lines(kernel, {"load"}, name)
             text = f"It passes when {name} is contiguous: follow its strides and offset where it is loaded{lines}."
             yield Hint(text, "strides")
         elif part == "ranges":
             advice, topic = _about_values(kernel, case.ranges[name], failure) or (None, None)
             fact = "is given" if case.ranges[name] == ABSENT else "has ordinary values"
-            yield Hint(f"It passes when {name} {fact}" + (f": {advice}." if advice else "."), topic)
+            yield Hint(
+                f"It passes when {'the ' * (name == UPSTREAM)}{name} {fact}" + (f": {advice}." if advice else "."),
+                topic,
+            )
         elif part == "scalars":
             yield Hint(f"It passes with {name} = {fix!r}.")
         elif part == "dtype" and (failure.is_near_miss or failure.factor or _is_lost(failure)):

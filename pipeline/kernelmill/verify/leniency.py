@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kernelmill.errors import KernelFault, SpecError
+from kernelmill.execution.worker.backward import UPSTREAM, forward_only
 from kernelmill.spec.case import Case
 from kernelmill.spec.example import Example
 from kernelmill.verify.cases.layouts import DENSE
@@ -25,7 +26,8 @@ def excuses(example: Example | None, case: Case, error: KernelFault | SpecError)
 def plainer(case: Case) -> Iterator[Case]:
     """To try in place of a case that was refused, so that its values and its other sizes are still covered."""
     if _views(case):
-        yield (case := case.model_copy(update={"layouts": {}}))
+        upstream = {name: layout for name, layout in case.layouts.items() if name == UPSTREAM}
+        yield (case := case.model_copy(update={"layouts": upstream}))
     rounded = resized(case, {axis: 1 << max(size.bit_length() - 1, 0) for axis, size in case.axes.items()})
     if rounded != case:
         yield rounded
@@ -70,4 +72,4 @@ def _limits(good: list[int], bad: set[int]) -> dict[str, Any]:
 
 
 def _views(case: Case) -> dict[str, str]:
-    return {name: layout for name, layout in case.layouts.items() if layout != DENSE}
+    return {name: layout for name, layout in forward_only(case.layouts).items() if layout != DENSE}

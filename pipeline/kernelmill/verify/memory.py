@@ -7,15 +7,14 @@ import torch
 
 from kernelmill.errors import KernelFault
 from kernelmill.execution.devices.base import Condition, Device
-from kernelmill.execution.devices.storage import GUARD, POISON, bits, dtype_name, same_bits
+from kernelmill.execution.devices.storage import GUARD, POISON, bits, distinct, dtype_name, same_bits
+from kernelmill.execution.worker.backward import OTHER, UPSTREAM
 from kernelmill.execution.worker.messages import Action, Argument, Invoke, Series, Shared, Slot, Values
-from kernelmill.spec.inputs import TensorInput
 from kernelmill.spec.model import Spec
-from kernelmill.verify.cases.layouts import DENSE, Placement, place
+from kernelmill.verify.cases.layouts import ANY_TENSOR, DENSE, Placement, place
 from kernelmill.verify.oracle.reference import Inputs
 
 _SMALLEST = 2**26
-_ANY_TENSOR = TensorInput(shape=[])
 
 
 @dataclass(frozen=True)
@@ -49,9 +48,10 @@ def lay_out(spec: Spec, inputs: Inputs, layouts: dict[str, str], outputs: list[t
 
     arguments = {}
     for name, value in inputs.items():
-        keyword = spec.inputs[name].keyword
+        own = name.removeprefix(OTHER)
+        keyword = name in spec.inputs and spec.inputs[name].keyword
         if isinstance(value, torch.Tensor):
-            layout = layouts.get(name, DENSE)
+            layout = layouts.get(UPSTREAM if name.startswith(UPSTREAM) else name, DENSE)
             if (
                 layout == "broadcast"
                 and value.ndim
@@ -59,13 +59,13 @@ def lay_out(spec: Spec, inputs: Inputs, layouts: dict[str, str], outputs: list[t
                 and not same_bits(value, value[:1].expand_as(value))
             ):
                 layout = DENSE  # the spec made these values itself
-            placement = place(spec.tensors[name], list(value.shape), layout)
+            placement = place(spec.tensors.get(own, ANY_TENSOR), list(value.shape), layout)
             arguments[name] = Argument(
-                name=name, keyword=keyword, mutated=name in spec.mutates, slot=slot(value, placement)
+                name=name, keyword=keyword, mutated=own in spec.mutates, slot=slot(value, placement)
             )
         else:
             arguments[name] = Argument(name=name, keyword=keyword, value=value)
-    results = [slot(output, place(_ANY_TENSOR, list(output.shape), DENSE)) for output in outputs]
+    results = [slot(output, place(ANY_TENSOR, list(output.shape), DENSE)) for output in outputs]
     return Staging(None, arguments, results, end)
 
 
@@ -104,12 +104,13 @@ class Exchange:
         found = [slot.tensor_in(self._memory).clone() for slot in wanted]
         for name, slot in slots.items():
             view = slot.tensor_in(self._memory)
-            if name not in self._spec.mutates and not same_bits(view, inputs[name]):
-                raise KernelFault("changes-input", input=name)
-            bits(view).fill_(-1)
+            if not staging.arguments[name].mutated and not same_bits(view, inputs[name]):
+                code = "changes-upstream" if name.startswith(UPSTREAM) else "changes-input"
+                raise KernelFault(code, input=name.removeprefix(OTHER))
+            bits(distinct(view, view)).fill_(-1)
         for name, slot in slots.items():
             if self._memory[slot.start - GUARD // 2 : slot.start + slot.size + GUARD // 2].min() != POISON:
-                raise KernelFault("writes-beside-input", input=name)
+                raise KernelFault("writes-beside-input", input=name.removeprefix(OTHER))
         return found
 
     def release(self) -> None:
@@ -130,5 +131,4 @@ class Exchange:
         for name, argument in staging.arguments.items():
             if argument.slot:
                 view, value = argument.slot.shifted(shift).tensor_in(self._memory), inputs[name]
-                repeated = view.ndim and view.stride(0) == 0
-                (view[:1] if repeated else view).copy_(value[:1] if repeated else value)
+                distinct(view, view).copy_(distinct(value, view))

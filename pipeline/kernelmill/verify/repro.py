@@ -13,6 +13,7 @@ import torch
 from kernelmill.bundle import PACKAGE
 from kernelmill.execution.devices.storage import dtype_name
 from kernelmill.execution.process.imports import FOLDERS
+from kernelmill.execution.worker.backward import OTHER, UPSTREAM
 from kernelmill.execution.worker.messages import Argument
 from kernelmill.records.version import SNAPSHOT
 from kernelmill.spec.case import Case
@@ -23,6 +24,7 @@ from kernelmill.verify.evidence import Evidence, evidence_of
 from kernelmill.verify.harness import Harness
 from kernelmill.verify.memory import lay_out
 from kernelmill.verify.oracle.reference import Inputs, tensors_of
+from kernelmill.verify.oracle.upstream import upstream_drawing
 from kernelmill.verify.shrink import Finding
 
 SCRIPT = "repro.py"
@@ -41,6 +43,7 @@ _BRIDGES = (
     *(f"execution/devices/{name}" for name in ("patching", "storage", "tuning")),
     "errors",
     "execution/worker/allocations",
+    "execution/worker/backward",
     "failures",
     "verify/cases/values",
     "verify/tolerance/compare",
@@ -128,8 +131,16 @@ def _unjudged(harness: Harness, case: Case, most: int) -> _Call:
 def _call(harness: Harness, case: Case, inputs: Inputs, most: int) -> _Call:
     """A tensor of over `most` elements is not stored: the script draws it again, just as the judge did."""
     tensors = tensors_of(inputs)
-    values = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items() if tensor.numel() <= most}
-    drawings = {name: vars(harness.reference.drawing(name, case)) for name in tensors if name not in values}
+    large = [name for name, tensor in tensors.items() if tensor.numel() > most and not name.startswith(OTHER)]
+    values = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items() if name not in large}
+    drawings = {
+        name: vars(
+            upstream_drawing(case, name, tensors[name])
+            if name.startswith(UPSTREAM)
+            else harness.reference.drawing(name, case)
+        )
+        for name in large
+    }
     stored = {"values": values, "drawings": drawings, "sizes": case.sizes, "dtype": case.dtype, "seed": case.seed}
     scalars = {name: value for name, value in inputs.items() if name not in tensors}
     return _Call(lay_out(harness.spec, inputs, case.layouts, []).arguments, stored | {"scalars": scalars})

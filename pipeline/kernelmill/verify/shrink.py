@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernelmill.errors import KernelFault, OutOfTime, SpecError
+from kernelmill.execution.worker.backward import UPSTREAM
 from kernelmill.execution.worker.handle import Worker
-from kernelmill.spec.case import Case
+from kernelmill.spec.case import Backward, Case
 from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.cases.layouts import DENSE
 from kernelmill.verify.cases.schedule import SMALL
@@ -30,7 +31,8 @@ class Finding:
     fault: KernelFault
     repeatable: bool = True  # by itself, in a kernel file that has just been imported
     earlier: list[Case] = field(default_factory=list)  # if it is not: the calls after which it fails again
-    # What made it pass: ("layouts" or "ranges", input), ("scalars", name), ("dtype", ""), ("smaller" or "round", axis).
+    # What made it pass: ("layouts" or "ranges", input), ("scalars", name), ("dtype", ""), ("smaller" or "round", axis),
+    # ("backward", field).
     fixes: dict[tuple[str, str], Any] = field(default_factory=dict)
 
 
@@ -52,15 +54,17 @@ class _Search:
         spec, finding = self._harness.spec, self.finding
         if cost(spec, finding.case).elements <= _LARGEST_RETRIED and self._passes(finding.case, clearly=False):
             finding.repeatable = False
-            self._find_earlier([case for case in earlier if fits(spec, case, self._harness.device.budget)])
+            self._find_earlier([case for case in earlier if fits(spec, case, self._harness.budget)])
             return
         if (small := scaled_down(spec, finding.case, SMALL)) and small != finding.case:
             self._passes(small)
         if cost(spec, finding.case).elements > _LARGEST_RETRIED:
             return
         for part, plain in ("layouts", DENSE), ("ranges", UNIT):
-            for name in spec.tensors:
+            for name in *spec.tensors, UPSTREAM:
                 self._try_plainer(part, name, plain)
+        for name, plain in Backward():
+            self._try_plainer_backward(name, plain)
         for name, scalar in spec.varying.items():
             self._try_plainer("scalars", name, scalar.levels[0])
         plain_dtype = "float32" if "float32" in spec.dtypes else spec.dtypes[0]
@@ -98,6 +102,13 @@ class _Search:
         elif passes is False:
             self.finding.fixes.pop((part, name), None)
 
+    def _try_plainer_backward(self, name: str, plain: Any) -> None:
+        case = self.finding.case
+        if case.backward and getattr(case.backward, name) != plain:
+            plainer = case.backward.model_copy(update={name: plain})
+            if self._passes(case.model_copy(update={"backward": plainer})):
+                self.finding.fixes["backward", name] = plain
+
     def _bisect(self, axis: str) -> None:
         sizes = [size for size in ladder(self._harness.spec, axis) if 0 < size < self.finding.case.axes[axis]]
         while sizes:
@@ -130,7 +141,7 @@ class _Search:
     ) -> bool | None:
         """False if it fails as the original did, whose place it then takes. None if that cannot be told."""
         harness, finding, started = self._harness, self.finding, self._harness.device.lock.clock()
-        if self._seconds_left <= 0 or not fits(harness.spec, case, harness.device.budget):
+        if self._seconds_left <= 0 or not fits(harness.spec, case, harness.budget):
             return None
         try:
             drawn = DrawnCase(harness, case)

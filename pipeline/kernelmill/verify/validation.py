@@ -1,4 +1,4 @@
-"""One whole validation of one kernel file."""
+"""One whole validation of one kernel file: of its forward pass, or on a harness `with_backward`, of both passes."""
 
 import contextlib
 import gc
@@ -8,12 +8,14 @@ import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from kernelmill.errors import KernelFault, OutOfTime, RefusedCase, SpecError
+from kernelmill.errors import KernelFault, NothingToDifferentiate, OutOfTime, RefusedCase, SpecError
+from kernelmill.execution.worker.backward import RECIPE, UPSTREAM, forward_only
 from kernelmill.execution.worker.handle import Worker
 from kernelmill.records.version import Coverage
-from kernelmill.spec.case import Case
+from kernelmill.spec.case import Backward, Case
 from kernelmill.spec.kernel import Kernel
 from kernelmill.spec.loader import spec_path
+from kernelmill.verify.cases.backward import with_backward
 from kernelmill.verify.cases.schedule import INT32_ELEMENTS, SMALL, other_paths, schedule, small_case, still_allowed
 from kernelmill.verify.cases.sizes import cost, fits, resized, scaled_down
 from kernelmill.verify.cases.values import NAN, UNUSED_NAN
@@ -35,9 +37,13 @@ _COMPILED_ELEMENTS = 2**27  # a launcher may fill or copy tensors of this size o
 class Validation:
     def __init__(self, harness: Harness, kernel: Kernel, seed: int, kept: Sequence[Case] = ()) -> None:
         self._harness, self._kernel = harness, kernel
-        self._plan = schedule(harness.spec, harness.device.budget, seed)
-        self._small = small_case(harness.spec, harness.device.budget)
-        self._kept = still_allowed(harness.spec, kept, harness.device.budget)
+        self._plan = schedule(harness.spec, harness.budget, seed)
+        self._small = small_case(harness.spec, harness.budget)
+        if self._small.backward:
+            with harness.working(self._small):
+                outputs = harness.reference.inputs(self._small)[RECIPE]["used"]
+            self._plan = with_backward(self._plan, harness.spec, harness.budget, outputs, seed)
+        self._kept = still_allowed(harness.spec, kept, harness.budget)
         self._passed: list[PassedCall] = []
         self._checks: list[str] = []
         self._not_covered = [*self._plan.not_covered, *harness.device.blind_spots]
@@ -117,7 +123,7 @@ class Validation:
     def _judge_example(self, validator: Validator, whole: Case) -> None:
         """Where the device is too slow for all of it, the launcher at least has to take it."""
         harness = self._harness
-        small = scaled_down(harness.spec, whole, harness.device.budget)
+        small = scaled_down(harness.spec, whole, harness.budget)
         if small != whole and not harness.device.has_clock:
             with harness.kernel(self._kernel, "compile") as compiler, harness.naming(whole):
                 compiler.ask(harness.stage(whole).request("compile"))
@@ -130,7 +136,16 @@ class Validation:
             passed = self._put(validator, each, None, repeated=repeated, **depth)
             if len(self._refused) == refusals:
                 break
+        else:
+            self._insist_on_upstream_layout(validator, each)
         return passed if each.axes == case.axes else None
+
+    def _insist_on_upstream_layout(self, validator: Validator, refused: Case) -> None:
+        """The caller has no say in it, so no spec could leave it out."""
+        error, dense = self._refused[-1][1], refused.model_copy(update={"layouts": forward_only(refused.layouts)})
+        if UPSTREAM in refused.layouts and isinstance(error, KernelFault) and self._put(validator, dense):
+            self.failing_case = refused
+            raise error
 
     def _put(
         self, validator: Validator, case: Case, batch_axes: Sequence[str] | None = None, **depth: bool
@@ -154,6 +169,8 @@ class Validation:
             return None
         try:
             drawn = DrawnCase(self._harness, case, batch_axes)
+        except NothingToDifferentiate:
+            return None
         except RefusedCase as error:
             if case in (self._small, *self._plan.workloads.values()):
                 raise
@@ -178,7 +195,7 @@ class Validation:
         return [f"{len(faults)} cases that it refuses, such as {faults[0].reason}" for faults in by_line.values()]
 
     def _judge_extremes(self, validator: Validator) -> None:
-        harness, budget = self._harness, self._harness.device.budget
+        harness, budget = self._harness, self._harness.budget
         for case in self._plan.extremes:
             batch_axes = [
                 axis
@@ -189,9 +206,19 @@ class Validation:
             if fits(harness.spec, case, budget):
                 self._put(validator, case)
             elif batch_axes and not harness.reference.has_check and self._chunked_bytes(case) <= budget.chunked_bytes:
-                self._put(validator, case, batch_axes)
+                self._judge_in_chunks(validator, case, batch_axes)
             else:
                 self._not_covered.append(f"{harness.describe(case)}, for want of room or time")
+
+    def _judge_in_chunks(self, validator: Validator, case: Case, batch_axes: list[str]) -> None:
+        """A gradient that is a sum over the chunks has no oracle, so its kernel only has to survive."""
+        spec = self._harness.spec
+        summed = [name for name in spec.gradients if not set(batch_axes) & set(spec.tensors[name].names)]
+        if case.backward and summed:
+            self.failing_case = case
+            validator.launch(case)
+            case = case.model_copy(update={"backward": Backward(frozen=summed)})
+        self._put(validator, case, batch_axes)
 
     def _judge_tall(self, case: Case) -> None:
         """With each choice of scalars. Few kernels get through it, and one that does not is not at fault."""
@@ -212,12 +239,16 @@ class Validation:
             self._not_covered.append(f"{harness.describe(case)}, for want of time")
 
     def _chunked_bytes(self, case: Case) -> float:
-        """Two copies of each input, four of an output like the largest input, and that one drawn in float32."""
+        """Two copies of each input, four of an output like the largest input, and that one drawn in float32.
+
+        A backward pass adds an upstream gradient as an input, and each input's gradient as an output.
+        """
         sizes = [
             math.prod(shape) * self._harness.dtype_of(n, case).itemsize
             for n, shape in self._harness.spec.shapes(case).items()
         ]
-        return 2 * sum(sizes) + 4 * max(sizes) + 4 * cost(self._harness.spec, case).elements
+        forward = 2 * sum(sizes) + 4 * max(sizes) + 4 * cost(self._harness.spec, case).elements
+        return forward + (2 * max(sizes) + 4 * sum(sizes) if case.backward else 0)
 
     @contextlib.contextmanager
     def _releasing(self) -> Iterator[None]:
@@ -237,13 +268,13 @@ class Validation:
 
     def _check_bias(self) -> None:
         """A result of a few values cannot show a bias, but many such results can."""
-        pooled: dict[tuple[str, int], list[float]] = {}
+        pooled: dict[tuple[str, str | None], list[float]] = {}
         for passed in self._passed:
-            for output, bias in enumerate([] if passed.zeros_would_pass else passed.biases):
+            for output, bias in () if passed.zeros_would_pass else passed.biases.items():
                 pooled.setdefault((passed.case.dtype, output), []).append(bias)
-        for (dtype, _), biases in pooled.items():
+        for (dtype, output), biases in pooled.items():
             if len(biases) >= _FEWEST_FOR_A_BIAS and abs(bias := statistics.fmean(biases)) > 1:
-                raise KernelFault("biased-over-cases", dtype, count=len(biases), factor=bias)
+                raise KernelFault("biased-over-cases", dtype, output=output, count=len(biases), factor=bias)
 
     def _sanitize(self, started: Worker | None) -> None:
         harness = self._harness
@@ -256,7 +287,7 @@ class Validation:
         cases = small[:: max(len(small) // _SANITIZED_CASES, 1)]
         with started or harness.kernel(self._kernel, "sanitize") as worker:
             for case in cases:
-                with self._excusing(case, self._refused):
+                with self._excusing(case, self._refused), contextlib.suppress(RefusedCase):
                     harness.launch(worker, case, "exact")
         self._checks.append(f"{len(cases)} cases under compute-sanitizer")
 

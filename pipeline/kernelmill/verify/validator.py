@@ -10,6 +10,7 @@ import torch
 from kernelmill.errors import KernelFault
 from kernelmill.execution.devices.base import Condition
 from kernelmill.execution.devices.storage import dtype_name, same_bits
+from kernelmill.execution.worker.backward import RECIPE, taken_apart
 from kernelmill.execution.worker.handle import Worker
 from kernelmill.execution.worker.messages import Reply
 from kernelmill.spec.case import Case
@@ -28,7 +29,7 @@ class PassedCall:
     case: Case  # as it was run: ranges whose result would not fit the dtype have been given up
     tolerance_used: float
     zeros_would_pass: bool
-    biases: list[float]  # of each output in the first call, as a share of what is allowed
+    biases: dict[str | None, float]  # of each result in the first call, as a share of what is allowed
     moved_bytes: int
     least_bytes: int
     launches: int
@@ -72,12 +73,16 @@ class Validator:
             case=drawn.case,
             tolerance_used=max((tally.worst for tally in tallies), default=0.0),
             zeros_would_pass=bool(tallies) and all(tally.zeros_would_pass for tally in tallies),
-            biases=[tally.bias for tally in tallies[: len(first.found)]],
+            biases={name: tally.bias for name, tally in zip(self._names(drawn), tallies, strict=False)},
             moved_bytes=first.reply.moved_bytes,
             least_bytes=drawn.outline.least_bytes,
             launches=first.reply.launches,
             arithmetic=first.reply.arithmetic,
         )
+
+    def launch(self, case: Case) -> None:
+        """What it returns is not judged."""
+        self._harness.launch(self._worker, case)
 
     def start_over(self) -> None:
         """After a launch that was cut short, which may leave the kernel's scratch buffers half changed."""
@@ -92,6 +97,9 @@ class Validator:
         self, drawn: DrawnCase, circumstance: str | None = None, variant: str | None = None
     ) -> AbstractContextManager[None]:
         return self._harness.naming(drawn.case, circumstance, variant, drawn.inputs)
+
+    def _names(self, drawn: DrawnCase) -> list[str | None]:
+        return [*drawn.outline.names, *self._harness.spec.mutates]
 
     def _try_other_configs(self, drawn: DrawnCase, first: _Answer) -> list[Tally]:
         tallies = []
@@ -183,11 +191,9 @@ class Validator:
             return []
         with harness.working(drawn.case):
             tallies = drawn.judge(answer.found)
-        count = len(drawn.outline.outputs)
-        names = [f"output {at + 1}" if count > 1 else None for at in range(count)]
         if found := objection_in(tallies):
             output, failure = found
-            fault = KernelFault(**vars(replace(failure, output=[*names, *harness.spec.mutates][output])))
+            fault = KernelFault(**vars(replace(failure, output=self._names(drawn)[output])))
             with harness.working(drawn.case):
                 fault.evidence = deferred(
                     drawn, answer.found, output, [*failure.row, 0] if failure.row else failure.place
@@ -207,7 +213,13 @@ class Validator:
             return as_returned(self._ask(inputs, reference.outline(drawn.case, inputs), {}))
 
         changed = dict(zip(spec.mutates, answer.found[len(answer.reply.returned) :], strict=True))
-        if reason := reference.check(drawn.inputs | changed, as_returned(answer), rerun):
+        output, rest = as_returned(answer), None
+        if RECIPE in drawn.inputs:
+            output, *rest = taken_apart(drawn.inputs, output)
+        reason = reference.check(drawn.inputs | changed, output, rerun)
+        if rest and not reason:
+            reason = reference.check_gradients(drawn.inputs | changed, output, *rest)
+        if reason:
             raise KernelFault("check-failed", reason)
 
 

@@ -16,7 +16,7 @@ from kernelmill.records.environment import EnvironmentRecord
 from kernelmill.records.op import BaselinesRecord, SelectRecord
 from kernelmill.records.summary import Summary
 from kernelmill.records.tuning import METHOD, SavedTuning
-from kernelmill.records.version import RECORD_OF, SNAPSHOT, TuneRecord, ValidateRecord, WriteRecord
+from kernelmill.records.version import RECORD_OF, SNAPSHOT, BenchmarkRecord, TuneRecord, ValidateRecord, WriteRecord
 from kernelmill.report import wording
 from kernelmill.spec.kernel import Kernel
 from kernelmill.workflow.job import Job
@@ -58,7 +58,7 @@ def validate(job: Job, engine: Engine) -> Done:
     kernel = _kernel(job.output)
     answer = engine.validate(job.read_op(), kernel, kept_cases(job.kept_cases, kernel.version))
     record = answer.value.beside(job.output)
-    return answer, f"passed {record.coverage.cases} cases" if record.coverage else record.in_words
+    return answer, f"passed {record.coverage.in_words}" if record.coverage else record.in_words
 
 
 def tune(job: Job, engine: Engine) -> Done:
@@ -85,11 +85,16 @@ def tune(job: Job, engine: Engine) -> Done:
 def benchmark(job: Job, engine: Engine) -> Done:
     coverage = ValidateRecord.read(job.after[0]).coverage
     assert coverage
-    configs = TuneRecord.read(job.after[1]).tuning.choices if job.after[1:] else {}
-    answer = engine.benchmark(job.read_op(), _kernel(job.output), coverage, configs)
-    figures = [f"{timing.median_us:.1f} us{wording.caveats(timing)}" for timing in answer.value.timings.values()]
-    figures += [f"{traffic.ratio:.2f}x the least traffic" for traffic in answer.value.traffic.values()]
-    return answer, ", ".join(figures) or answer.value.in_words
+    tuning = TuneRecord.read(job.after[1]).tuning if job.after[1:] else None
+    answer = engine.benchmark(job.read_op(), _kernel(job.output), coverage, tuning)
+    both = f"; with backward: {_measured(answer.value.backward)}" if answer.value.backward else ""
+    return answer, _measured(answer.value) + both
+
+
+def _measured(record: BenchmarkRecord) -> str:
+    figures = [f"{timing.median_us:.1f} us{wording.caveats(timing)}" for timing in record.timings.values()]
+    figures += [f"{traffic.ratio:.2f}x the least traffic" for traffic in record.traffic.values()]
+    return ", ".join(figures) or record.in_words
 
 
 def targets(job: Job, engine: Engine) -> Done:
@@ -116,7 +121,8 @@ def select(job: Job, engine: Engine) -> Done:
     answer = engine.select(job.read_op(), versions, BaselinesRecord.read(job.after[0]), last, best)
     record = answer.value
     ties = f", tied with {', '.join(record.tied)}" if record.tied else ""
-    return answer, record.missing or f"{record.best} is best by {record.basis}{ties}"
+    both = f"; with backward, {record.backward.best}" if record.backward and record.backward.best else ""
+    return answer, record.missing or f"{record.best} is best by {record.basis}{ties}{both}"
 
 
 def compare(job: Job, engine: Engine) -> Done:

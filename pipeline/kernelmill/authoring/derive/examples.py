@@ -47,7 +47,7 @@ def from_examples(job: FromExamples) -> Derived:
         if not job.examples:
             _try_usual_dtypes(draft)
         return Derived(
-            spec=draft.content,
+            spec=draft.content | _gradients_in(list(draft.spec.inputs), examples[-1]),
             reference=draft.reference_source,
             pattern=_pattern(draft),
             examples=fitting if job.examples else [],
@@ -60,7 +60,20 @@ def as_workload(job: AsWorkload) -> Derived:
         case = _case_of(job.spec, job.example)
     if objection := job.spec.objection(case):
         raise UsageError(f"these inputs lie outside the spec: their case {objection}")
-    return Derived(spec={"workloads": [{**case.sizes, "dtype": case.dtype}]})
+    return Derived(
+        spec={"workloads": [{**case.sizes, "dtype": case.dtype}]} | _gradients_in(list(job.spec.inputs), job.example)
+    )
+
+
+def _gradients_in(names: list[str], example: str) -> dict[str, list[str]]:
+    """The key of a spec for the example's tensors that require one, if any does."""
+    program = _program(example)
+    with contextlib.suppress(Exception), torch.enable_grad():  # it may need values
+        args, kwargs = _arguments(program.compiled(), [knob.value for knob in program.knobs], "meta")
+        given = dict(zip(names, args, strict=False)) | kwargs
+        if trained := [name for name, value in given.items() if getattr(value, "requires_grad", False)]:
+            return {"gradients": trained}
+    return {}
 
 
 def _find_reference(job: FromExamples) -> tuple[str | None, str | None, Callable[..., Any]]:

@@ -10,10 +10,17 @@ from kernelmill.verify.harness import Harness
 
 
 def time_baselines(harness: Harness) -> BaselinesRecord:
+    forward = _time(harness)
+    return (
+        forward.model_copy(update={"backward": _time(harness.with_backward())}) if harness.spec.gradients else forward
+    )
+
+
+def _time(harness: Harness) -> BaselinesRecord:
     spec = harness.spec
     if not harness.device.has_clock:
         return BaselinesRecord(op=spec.op)
-    cases = {index: case for index, case in enumerate(spec.workload_cases) if fits(spec, case, harness.device.budget)}
+    cases = {index: case for index, case in enumerate(spec.workload_cases) if fits(spec, case, harness.budget)}
     contenders = [baseline_contender(harness, name, cases) for name in (*BUILT_IN_BASELINES, *spec.baselines)]
     time_together(harness, contenders)
     timed = [contender for contender in contenders if not contender.fault]

@@ -7,6 +7,7 @@ from kernelmill.engine.tasks.verdicts import Facts, decide
 from kernelmill.errors import KernelFault, OutOfTime
 from kernelmill.execution.cuda_cpp import is_cuda_cpp
 from kernelmill.records.measurement import CompiledKernel, Traffic
+from kernelmill.records.tuning import Tuning
 from kernelmill.records.version import BenchmarkRecord, Coverage
 from kernelmill.spec.case import Case
 from kernelmill.spec.kernel import Kernel
@@ -21,30 +22,39 @@ Compiled = dict[int, list[CompiledKernel]]  # by workload
 _RESOURCES = {"name", "registers", "spilled_bytes", "shared_bytes"}
 
 
-def benchmark_kernel(harness: Harness, kernel: Kernel, coverage: Coverage, configs: dict[int, int]) -> BenchmarkRecord:
+def benchmark_kernel(harness: Harness, kernel: Kernel, coverage: Coverage, tuning: Tuning) -> BenchmarkRecord:
     def work(facts: Facts) -> None:
-        covered = {index: harness.spec.workload_cases[index] for index in coverage.workloads}
-        facts["chip"] = harness.device.chip
-        timed = timed_workloads(harness, covered) if harness.device.has_clock else list(covered)
-        with ThreadPoolExecutor(1) as thread:  # describing needs no device
-            described = thread.submit(_describe, harness, kernel, timed, configs if harness.device.has_clock else {})
-            if harness.device.has_clock:
-                facts["configs"] = configs
-                facts["timings"] = time_alone(harness, version_contender(harness, kernel, timed, configs))
-            else:
-                traffic = _count_traffic(harness, kernel, covered)
-        facts["compiled"] = described.result()
-        if not harness.device.has_clock:
-            if facts["compiled"].keys() != covered.keys():  # if the kernel is at fault, this raises
-                with harness.kernel(kernel, "compile") as compiler:
-                    facts["compiled"] = {index: harness.compile(compiler, case) for index, case in covered.items()}
-            for index, counted in traffic.items():
-                counted.compiled.extend(
-                    CompiledKernel(**k.model_dump(include=_RESOURCES)) for k in facts["compiled"][index]
-                )
-            facts["traffic"] = traffic
+        forward = _measure(harness, kernel, coverage, tuning.choices)
+        if coverage.backward:
+            both = _measure(harness.with_backward(), kernel, coverage.backward, (tuning.backward or Tuning()).choices)
+            facts["backward"] = BenchmarkRecord(op=harness.spec.op, version=kernel.version, outcome="passed", **both)
+        facts.update(forward)
 
     return decide(harness, kernel, BenchmarkRecord, work)
+
+
+def _measure(harness: Harness, kernel: Kernel, coverage: Coverage, configs: dict[int, int]) -> Facts:
+    covered = {index: harness.spec.workload_cases[index] for index in coverage.workloads}
+    facts: Facts = {"chip": harness.device.chip}
+    timed = timed_workloads(harness, covered) if harness.device.has_clock else list(covered)
+    with ThreadPoolExecutor(1) as thread:  # describing needs no device
+        described = thread.submit(_describe, harness, kernel, timed, configs if harness.device.has_clock else {})
+        if harness.device.has_clock:
+            facts["configs"] = configs
+            facts["timings"] = time_alone(harness, version_contender(harness, kernel, timed, configs))
+        else:
+            traffic = _count_traffic(harness, kernel, covered)
+    facts["compiled"] = described.result()
+    if not harness.device.has_clock:
+        if facts["compiled"].keys() != covered.keys():  # if the kernel is at fault, this raises
+            with harness.kernel(kernel, "compile") as compiler:
+                facts["compiled"] = {index: harness.compile(compiler, case) for index, case in covered.items()}
+        for index, counted in traffic.items():
+            counted.compiled.extend(
+                CompiledKernel(**k.model_dump(include=_RESOURCES)) for k in facts["compiled"][index]
+            )
+        facts["traffic"] = traffic
+    return facts
 
 
 def _describe(harness: Harness, kernel: Kernel, workloads: list[int], configs: dict[int, int]) -> Compiled:
@@ -71,7 +81,7 @@ def _count_traffic(harness: Harness, kernel: Kernel, cases: dict[int, Case]) -> 
     with harness.kernel(kernel) as worker:
         validator = Validator(harness, worker)
         for index, case in cases.items():
-            small = scaled_down(harness.spec, case, harness.device.budget)
+            small = scaled_down(harness.spec, case, harness.budget)
             assert small
             try:
                 harness.launch(worker, small)  # a first call also tunes, and fills scratch buffers

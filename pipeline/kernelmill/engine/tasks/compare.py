@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kernelmill.benchmark.changes import compare
 from kernelmill.benchmark.contenders import baseline_contender, time_together, version_contender
-from kernelmill.benchmark.phrases import sizes
+from kernelmill.benchmark.phrases import workload_in_words
 from kernelmill.benchmark.ranking import cost_of
 from kernelmill.engine.settings import Settings
 from kernelmill.engine.values import Version
@@ -22,6 +22,40 @@ class _FailedAgain(Exception):
     failure: LateFailure
 
 
+class _Pass:
+    """The figures of the forward pass, or of both passes together. Each is known by its workload in words."""
+
+    def __init__(
+        self, harness: Harness, versions: Mapping[str, Version], baselines: BaselinesRecord, selection: SelectRecord
+    ) -> None:
+        self._harness, self.versions, self._selection = harness, versions, selection
+        self._eager = (selection.baselines or baselines.timings).get("eager", {})
+        self.labels = list(map(workload_in_words, harness.spec.workload_cases))
+
+    def figures(self, version: str) -> dict[str, Figure]:
+        if version not in self.versions:
+            return {}
+        timed, labels = self.versions[version].benchmark, self.labels
+        figures = _figures(timed.timings | self._selection.head_to_head.get(version, {}), self._eager, labels)
+        return figures | {
+            labels[at]: Figure(value=t.ratio, low=t.ratio, high=t.ratio) for at, t in timed.traffic.items()
+        }
+
+    def retimed(self, version: str, workloads: list[str]) -> dict[str, Figure]:
+        harness, indices = self._harness, [self.labels.index(label) for label in workloads if label in self.labels]
+        if not (indices and harness.device.has_clock):  # a count does not vary
+            return {}
+        contender = version_contender(
+            harness, self.versions[version].kernel, indices, self.versions[version].benchmark.configs
+        )
+        is_comparable = all(map(harness.can_compare, self._eager.values()))
+        peers = [] if is_comparable else [baseline_contender(harness, "eager", indices)]
+        time_together(harness, [contender, *peers])
+        if fault := contender.fault:
+            raise _FailedAgain(version, LateFailure(verdict=fault.verdict, reason=fault.reason))
+        return _figures(contender.timings, peers[0].timings if peers else self._eager, self.labels)
+
+
 def compare_with_history(
     harness: Harness,
     settings: Settings,
@@ -31,28 +65,24 @@ def compare_with_history(
     last: OpNight | None,
 ) -> OpNight:
     assert settings.night
-    eager = (selection.baselines or baselines.timings).get("eager", {})
-    by_name = {version.kernel.version: version for version in judged}
-    labels = [f"{sizes(case.sizes)} {case.dtype}".strip() for case in harness.spec.workload_cases]
-    weights = {label: workload.weight for label, workload in zip(labels, harness.spec.workloads, strict=True)}
+    passes = [_Pass(harness, {version.kernel.version: version for version in judged}, baselines, selection)]
+    if baselines.backward and selection.backward:
+        both = {version.kernel.version: found for version in judged if (found := version.with_backward)}
+        passes.append(_Pass(harness.with_backward(), both, baselines.backward, selection.backward))
+    weights = {
+        label: workload.weight
+        for each in passes
+        for label, workload in zip(each.labels, harness.spec.workloads, strict=True)
+    }
     failures, common = dict(selection.failures), _circumstances(harness, settings)
 
     def retime(version: str, workloads: list[str]) -> dict[str, Figure]:
-        if not harness.device.has_clock:  # a count does not vary
-            return {}
-        indices = [labels.index(workload) for workload in workloads]
-        configs = by_name[version].benchmark.configs
-        contender = version_contender(harness, by_name[version].kernel, indices, configs)
-        peers = [] if all(map(harness.can_compare, eager.values())) else [baseline_contender(harness, "eager", indices)]
-        time_together(harness, [contender, *peers])
-        if fault := contender.fault:
-            raise _FailedAgain(version, LateFailure(verdict=fault.verdict, reason=fault.reason))
-        return _figures(contender.timings, peers[0].timings if peers else eager, labels)
+        return {label: figure for each in passes for label, figure in each.retimed(version, workloads).items()}
 
     while True:
         versions = {
-            name: _version_night(common, version, selection, failures.get(name), eager, labels)
-            for name, version in by_name.items()
+            name: _version_night(common, version, failures.get(name), passes)
+            for name, version in passes[0].versions.items()
         }
         winner = next((name for name in selection.ranking if name not in failures), None) if selection.best else None
         tonight = OpNight(
@@ -65,16 +95,15 @@ def compare_with_history(
 
 
 def _version_night(
-    common: Circumstances,
-    version: Version,
-    selection: SelectRecord,
-    late: LateFailure | None,
-    eager: Mapping[int, Timing],
-    labels: list[str],
+    common: Circumstances, version: Version, late: LateFailure | None, passes: Sequence[_Pass]
 ) -> VersionNight:
     written, judged, timed = version.records["write"], version.records["validate"], version.benchmark
     assert isinstance(written, WriteRecord) and isinstance(judged, ValidateRecord)
-    own = {"kernel": written.sha256, "tuning": str(timed.configs or ""), "imports": version.imports}
+    own = {
+        "kernel": written.sha256,
+        "tuning": "".join(str(each.configs or "") for each in (timed, timed.backward) if each),
+        "imports": version.imports,
+    }
     circumstances = {name: value for name, value in own.items() if value} | common
     known = VersionNight(verdict="passed", seed=judged.seed, circumstances=circumstances)
     for record in version.records.values():
@@ -82,8 +111,7 @@ def _version_night(
             return known.model_copy(update={"verdict": record.outcome, "reason": record.reason})
     if late:
         return known.model_copy(update={"verdict": late.verdict, "reason": late.reason})
-    figures = _figures(timed.timings | selection.head_to_head.get(timed.version, {}), eager, labels)
-    figures |= {labels[at]: Figure(value=t.ratio, low=t.ratio, high=t.ratio) for at, t in timed.traffic.items()}
+    figures = {label: figure for each in passes for label, figure in each.figures(timed.version).items()}
     return known.model_copy(update={"figures": figures})
 
 

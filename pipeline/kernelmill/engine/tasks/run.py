@@ -20,7 +20,7 @@ def run_kernel(harness: Harness, kernel: Kernel, requires: str | None) -> RunRec
             raise KernelFault("needs-gpu", "CUDA C++ cannot be interpreted")
         for lack in filter(None, map(harness.device.lacks, needs_of(kernel.source, requires))):
             raise KernelFault("unsupported", lack)
-        case = small_case(harness.spec, harness.device.budget)
+        case = small_case(harness.spec, harness.budget)
         facts["call"] = harness.describe(case)
         if harness.device.compiles:
             # The fault may be the tracer's, so only a plain call counts. Held alone, the GPU is on a second try.

@@ -9,7 +9,7 @@ from kernelmill.engine.tasks.baselines import why_absent
 from kernelmill.engine.values import Version
 from kernelmill.files import digest
 from kernelmill.records.measurement import Timing
-from kernelmill.records.op import VERSIONS_NEEDED, BaselinesRecord, LateFailure, SelectRecord
+from kernelmill.records.op import VERSIONS_NEEDED, BaselinesRecord, LateFailure, SelectRecord, State
 from kernelmill.records.version import WriteRecord
 from kernelmill.verify.harness import Harness
 
@@ -23,34 +23,36 @@ def select_best(
     last: SelectRecord | None,
     best: str | None,
 ) -> SelectRecord:
-    holder = best if harness.device.has_clock else None
-    final = _Final(harness, last, sorted(entrants, key=lambda entrant: _precedence(entrant, holder)))
-    if harness.device.has_clock:
-        final.hold(baselines)
-    ranking = rank(final.costs, final.weights, final.leaders)
-    missing = _missing(entrants, any_passed=bool(ranking))
-    return SelectRecord(
-        op=harness.spec.op,
-        state="end" if not missing else "write" if entrants else "start",
-        basis="time" if harness.device.has_clock else "traffic",
-        best=None if missing else ranking[0],
-        ranking=ranking,
-        tied=front_among(scores(final.costs, final.weights), final.leaders)[1:],
-        leaders=final.leaders,
-        missing=missing,
-        head_to_head=final.retimed,
-        baselines=final.baselines,
-        absent=final.absent,
-        failures=final.failures,
-        contest=final.key,
-    )
+    """`best` is the best so far. A version that fails in either comparison is in neither ranking."""
+    forward, backward = _Final(harness, last, entrants, best), None
+    forward.hold(baselines)
+    if baselines.backward:
+        both = [version for entrant in entrants if (version := entrant.with_backward)]
+        earlier = last and last.backward
+        backward = _Final(harness.with_backward(), earlier, both, earlier.best if earlier else None)
+        while True:
+            backward.drop_those_of(forward)
+            backward.hold(baselines.backward)
+            if not forward.drop_those_of(backward):
+                break
+            forward.hold(baselines)
+    record = forward.record(_missing(entrants, any_passed=bool(forward.costs)), "write" if entrants else "start")
+    if backward:
+        missing = record.missing or (None if backward.costs else "needs a version with a backward pass")
+        record = record.model_copy(update={"backward": backward.record(missing, "write")})
+    return record
 
 
 class _Final:
     """The versions that passed, and what comes of timing them again."""
 
-    def __init__(self, harness: Harness, last: SelectRecord | None, entrants: list[Version]) -> None:
+    def __init__(
+        self, harness: Harness, last: SelectRecord | None, entrants: Sequence[Version], best: str | None
+    ) -> None:
         self._harness, self._last = harness, last
+        entrants = sorted(
+            entrants, key=lambda entrant: _precedence(entrant, best if harness.device.has_clock else None)
+        )
         self._field = {entrant.benchmark.version: entrant for entrant in entrants if entrant.benchmark.passed}
         self.weights = [workload.weight for workload in harness.spec.workloads]
         self.leaders: list[str] = []
@@ -64,7 +66,34 @@ class _Final:
     def costs(self) -> Costs:
         return {name: costs_of(entrant.benchmark, self.retimed.get(name, {})) for name, entrant in self._field.items()}
 
+    def record(self, missing: str | None, unfinished: State) -> SelectRecord:
+        ranking = rank(self.costs, self.weights, self.leaders)
+        return SelectRecord(
+            op=self._harness.spec.op,
+            state=unfinished if missing else "end",
+            basis="time" if self._harness.device.has_clock else "traffic",
+            best=None if missing else ranking[0],
+            ranking=ranking,
+            tied=front_among(scores(self.costs, self.weights), self.leaders)[1:],
+            leaders=self.leaders,
+            missing=missing,
+            head_to_head=self.retimed,
+            baselines=self.baselines,
+            absent=self.absent,
+            failures=self.failures,
+            contest=self.key,
+        )
+
+    def drop_those_of(self, other: "_Final") -> bool:
+        """Returns whether any version that has failed there was still here."""
+        failed = other.failures.keys() & self._field.keys()
+        for name in failed:
+            self._drop(name, other.failures[name])
+        return bool(failed)
+
     def hold(self, earlier: BaselinesRecord) -> None:
+        if not self._harness.device.has_clock:
+            return
         for name, entrant in list(self._field.items()):
             failure = self._last.failures.get(name) if self._last else None
             if failure and failure.benchmark == entrant.identity:  # or a rare fault would pass on a later try
@@ -105,6 +134,8 @@ class _Final:
     def _drop(self, name: str, failure: LateFailure) -> None:
         self.failures[name] = failure.model_copy(update={"benchmark": self._field.pop(name).identity})
         self.retimed.pop(name, None)
+        if name in self.leaders:
+            self.key, self.leaders = None, []
 
     def _reuse(self, key: str, chosen: list[str]) -> bool:
         """A new version that is not among the leaders leaves their last comparison standing."""

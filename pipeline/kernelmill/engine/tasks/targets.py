@@ -25,13 +25,14 @@ def _build(harness: Harness, kernel: Kernel, written: WriteRecord, chip: Chip) -
     if unmet := [word for word in needs_of(kernel.source, written.requires) if misfit(word, chip.target)]:
         return Build(outcome="not tried", reason=f"it requires {unmet[0]}")
 
+    cases = [
+        *harness.spec.workload_cases,
+        *(harness.with_backward().spec.workload_cases if harness.spec.gradients else ()),
+    ]
+
     def compile_workloads() -> list[CompiledKernel]:
         with harness.kernel(kernel, "compile", chip=chip) as compiler:
-            return [
-                kernel
-                for case in harness.spec.workload_cases
-                for kernel in harness.compile(compiler, case, chip.target)
-            ]
+            return [kernel for case in cases for kernel in harness.compile(compiler, case, chip.target)]
 
     try:
         kernels = retrying_alone(harness, compile_workloads)

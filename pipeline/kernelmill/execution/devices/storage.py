@@ -30,6 +30,11 @@ def moved_to(memory: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return laid_over(memory, like.dtype, int(like.storage_offset()), list(like.shape), list(like.stride()))
 
 
+def distinct(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """Without the copies that a broadcast has made in `like`."""
+    return tensor[tuple(slice(None if stride else 1) for stride in like.stride())]
+
+
 def bits(tensor: torch.Tensor) -> torch.Tensor:
     """As signed integers of the same width: poison reads -1, and NaN equals itself."""
     return tensor.view(_INTEGERS[tensor.itemsize])

@@ -29,6 +29,7 @@ from kernelmill.execution.process.imports import resolve, watch_imports
 from kernelmill.execution.process.server import hash_triton
 from kernelmill.execution.process.tree import confine, die_with_parent
 from kernelmill.execution.worker import configs
+from kernelmill.execution.worker.backward import RECIPE, UPSTREAM, Aside, Caller
 from kernelmill.execution.worker.compiled import compiled_afresh, ready_inductor
 from kernelmill.execution.worker.failures import error_from
 from kernelmill.execution.worker.imports import import_ahead
@@ -38,7 +39,14 @@ from kernelmill.execution.worker.results import EarlierResults, Taken
 from kernelmill.execution.worker.scratch import kept_tensors
 from kernelmill.execution.worker.tampering import TamperCheck
 from kernelmill.execution.worker.timed_calls import TimedCall, TimedCalls
-from kernelmill.execution.worker.torch_watch import NoRecordedArithmetic, Watch, torch_namespaces, unwrap_launches
+from kernelmill.execution.worker.torch_watch import (
+    NoRecordedArithmetic,
+    Watch,
+    aside,
+    torch_namespaces,
+    unwrap_launches,
+    watch_backward_passes,
+)
 from kernelmill.records.measurement import Precision
 
 SHOW_STACK = signal.SIGUSR1
@@ -127,7 +135,7 @@ class _Host:
         moved_before = self.device.moved_bytes()
         with self.device.under(request.condition, self._inputs(request), host_s) as inputs:
             taken = watch.call(
-                self._bind(request.arguments, inputs),
+                self._bind(request.arguments, inputs, aside),
                 functools.partial(Taken, slots),
                 modes=request.condition != "unwatched",
             )
@@ -136,7 +144,8 @@ class _Host:
         self._tampering.check_call()
         watch.allocations.check()
         taken.check_ready()
-        self._earlier.admit(taken.results, inputs, {given.name for given in request.arguments if given.mutated})
+        passed_on = {given.name for given in request.arguments if given.mutated or given.name.startswith(UPSTREAM)}
+        self._earlier.admit(taken.results, inputs, passed_on)
         if watch.offence and not self._launched:
             raise watch.offence
         return Reply(
@@ -149,6 +158,11 @@ class _Host:
             turns=tuning.turns(),
             configs=autotuned,
         )
+
+    def find_backward(self, request: Invoke) -> Reply:
+        found = self._caller(request.arguments).has_backward(_given(request.arguments, self._inputs(request)))
+        self.device.synchronize()
+        return Reply(has_backward=found)
 
     def warm(self, request: Invoke) -> Reply:
         self.launch(request)
@@ -206,6 +220,7 @@ class _Host:
         """Comes first, and runs none of the kernel's code."""
         os.environ.update(load.environment)
         watch_imports()
+        watch_backward_passes()  # before the stand-in for a GPU, whose mode then lies under the watch's
         if load.mode == "compile":
             self._compiler = Compiler(load.capability, load.chip)
         else:
@@ -272,17 +287,23 @@ class _Host:
     def _inputs(self, request: Invoke) -> Tensors:
         return {given.name: self._tensor(given.slot, request.memory) for given in request.arguments if given.slot}
 
-    def _bind(self, arguments: list[Argument], inputs: Tensors) -> Callable[[], Any]:
-        positional = [inputs.get(given.name, given.value) for given in arguments if not given.keyword]
-        named = {given.name: inputs.get(given.name, given.value) for given in arguments if given.keyword}
+    def _bind(self, arguments: list[Argument], inputs: Tensors, aside: Aside | None = None) -> Callable[[], Any]:
+        caller, given = self._caller(arguments, aside), _given(arguments, inputs)
+        if RECIPE in given:
+            return functools.partial(caller, given)
+        named = {name: given.pop(name) for name in caller.keywords}  # a timed call's host time is the launcher's alone
+        return functools.partial(caller.function, *given.values(), **named)
+
+    def _caller(self, arguments: list[Argument], aside: Aside | None = None) -> Caller:
         function = self._function
         if self.config is not None:
-            named["config"] = sys.modules[_MODULE].CONFIGS[self.config]
+            function = functools.partial(function, config=sys.modules[_MODULE].CONFIGS[self.config])
         if self._load.torch_compile:
             if (workload := repr(arguments)) not in self._graphs:
                 self._graphs[workload] = compiled_afresh(function)
             function = self._graphs[workload]
-        return functools.partial(function, *positional, **named)
+        keywords = [given.name for given in arguments if given.keyword]
+        return Caller(function, keywords, [given.name for given in arguments if given.mutated], aside)
 
     def _tensor(self, slot: Slot, shared: Shared | None) -> torch.Tensor:
         if shared is None:
@@ -291,6 +312,10 @@ class _Host:
         if shared not in self._attached:
             self._attached[shared] = self.device.attach(shared.handle, shared.size)
         return slot.tensor_in(self._attached[shared])
+
+
+def _given(arguments: list[Argument], inputs: Tensors) -> dict[str, Any]:
+    return {given.name: inputs.get(given.name, given.value) for given in arguments}
 
 
 def _precision() -> Precision:

@@ -16,7 +16,7 @@ from kernelmill.records.measurement import Chip, CompiledKernel, Precision, Time
 from kernelmill.records.tuning import Config
 
 # Only a "call" is watched. It returns its results, as "reveal" does a timed call's; a "launch" just has to survive.
-Action = Literal["launch", "call", "warm", "rehearse", "reveal", "compile", "describe", "far_end"]
+Action = Literal["launch", "call", "warm", "rehearse", "reveal", "compile", "describe", "far_end", "find_backward"]
 Mode = Literal["launch", "compile", "sanitize", "far_end", "time"]  # only in "time" does triton.autotune use a clock
 Container = Literal["single", "sequence", "none"]
 
@@ -149,6 +149,7 @@ class Reply(Model):
     untuned: Printable | None = None  # why it offers none
     arithmetic: list[str] = []  # what torch has done for it, where that is only reported
     scratch: list[str] = []  # the tensors that it keeps
+    has_backward: bool = False
     precision: Precision = {}
     pace: Pace | None = None
     round: Round | None = None

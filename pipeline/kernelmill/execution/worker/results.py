@@ -59,14 +59,15 @@ class EarlierResults:
         self._kept: deque[tuple[torch.Tensor, range]] = deque(maxlen=_KEPT_RESULTS)
         self._last: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def admit(self, results: list[torch.Tensor], inputs: Tensors, mutated: set[str]) -> None:
+    def admit(self, results: list[torch.Tensor], inputs: Tensors, passed_on: set[str]) -> None:
+        """A result may be one of the inputs in `passed_on`."""
         fresh = []
         for result in results:
             span = _span(result)
             shared = next((name for name, given in inputs.items() if _overlap(span, _span(given))), None)
             if shared is None:
                 fresh.append((result, span))
-            elif shared not in mutated:
+            elif shared not in passed_on:
                 raise KernelFault("returns-input", input=shared)
         # Each kept result is asked again only where it seems to overlap, in case it has been given other memory.
         suspects = [(span, kept) for _, span in fresh for kept, earlier in self._kept if _overlap(span, earlier)]

@@ -6,14 +6,16 @@ it cannot step out of unnoticed, keeps a second list.
 
 import contextlib
 import functools
+import inspect
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch.autograd.profiler import profile, record_function
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from kernelmill.errors import KernelFault
@@ -21,6 +23,7 @@ from kernelmill.execution.devices.base import Device
 from kernelmill.execution.devices.patching import Hook, around
 from kernelmill.execution.worker import shape_tensors
 from kernelmill.execution.worker.allocations import Allocations, make_resizable
+from kernelmill.execution.worker.backward import is_custom
 
 _ALLOCATES = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _FILLS = {
@@ -37,11 +40,13 @@ _PERMITTED = _ALLOCATES | _FILLS | _COPIES | _HOUSEKEEPING
 _TO_PYTHON = {"numpy", "__array__", "tolist", "item", "__float__"}
 _LEAKS = _TO_PYTHON | {"__int__", "__index__", "__dlpack__", "tensor"}  # torch.tensor([x[0]]) reads x
 _MOST_PARAMETERS = 8  # a few scales or seeds; more than that is the data
-_EXCUSED, _ON_SHAPES = "kernelmill.excused", "kernelmill.on_shapes"
+_EXCUSED, _HARMLESS = "kernelmill.excused", "kernelmill.harmless"
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _BACKENDS = {"meta": torch._C.DispatchKey.Meta, "cuda": torch._C.DispatchKey.CUDA, "cpu": torch._C.DispatchKey.CPU}
 
 Taken = TypeVar("Taken")
+
+_watching: list["Watch"] = []
 
 
 class Watch:
@@ -56,7 +61,7 @@ class Watch:
         self.moved_bytes = self.launches = self.floats_to_python = self.excused = 0
         self.offence: KernelFault | None = None
         self.is_lenient, self.arithmetic = lenient, set[str]()
-        self.on_shapes: set[str] = previous.on_shapes if previous else set()  # operators that were seen to get no data
+        self.harmless: set[str] = previous.harmless if previous else set()  # seen with no data, or as autograd's
         self.has_leaked = False  # Python has seen data, so any of its numbers may derive from that
         self.asks_for_gpu = False  # in the present function; the interpreter's tensors do not show it
 
@@ -66,6 +71,9 @@ class Watch:
             with contextlib.ExitStack() as stack:
                 for mode in (_Operators(self), _Functions(self)) if modes else ():
                     stack.enter_context(mode)
+                if modes:
+                    _watching.append(self)
+                    stack.callback(_watching.pop)
                 started = time.perf_counter()
                 result = solve()
                 self.host_s = time.perf_counter() - started
@@ -75,7 +83,7 @@ class Watch:
             raise self.offence
         if modes or not self.uses_excuses:
             for name in self._unseen_arithmetic(profiler.kineto_results.events()):
-                if name not in self.arithmetic and (modes or name not in self.on_shapes):
+                if name not in self.arithmetic and (modes or name not in self.harmless):
                     self.object(f"calls aten.{name}, and hides it from the check", name)
         return taken
 
@@ -92,7 +100,7 @@ class Watch:
         return not (is_random or self.has_leaked or self.asks_for_gpu) and shape_tensors.are_known(operands)
 
     def _unseen_arithmetic(self, events: list[Any]) -> Iterator[str]:
-        marks = [event.start_ns() for event in events if event.name() == _ON_SHAPES]
+        marks = [event.start_ns() for event in events if event.name() == _HARMLESS]
         excused_until = 0  # what a permitted operator does inside is its own business
         for event in sorted(events, key=lambda event: (event.start_ns(), -event.end_ns())):
             namespace, _, name = event.name().partition("::")
@@ -110,6 +118,44 @@ class Watch:
 def torch_namespaces() -> set[str]:
     """To be called before the kernel file is imported."""
     return {name.partition("::")[0] for name in torch._C._dispatch_get_all_op_names()}
+
+
+@contextlib.contextmanager
+def aside() -> Iterator[None]:
+    """For the judge's own work in the middle of a call."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), record_function(_EXCUSED):
+        yield
+
+
+def watch_backward_passes() -> None:
+    """Torch leaves a function mode before it runs one, or an operator that is written in terms of others."""
+
+    def resumed(function: Hook, /, *args: Any, **kwargs: Any) -> Any:
+        with _Functions(_watching[-1]) if _watching else contextlib.nullcontext():
+            return function(*args, **kwargs)
+
+    around(torch.autograd, "_engine_run_backward")(resumed)
+
+    @around(torch.library.Library, "impl")
+    def _register(original: Hook, library: Any, op_name: Any, fn: Hook, dispatch_key: str = "", **options: Any) -> None:
+        is_users = dispatch_key == "CompositeImplicitAutograd" and library.ns not in torch_namespaces()
+        original(library, op_name, functools.partial(resumed, fn) if is_users else fn, dispatch_key, **options)
+
+
+def _is_autograds_own(name: str) -> bool:
+    """Whether autograd is adding up gradients, or differentiating a torch op that the forward pass was allowed.
+
+    A sum over a broadcast is neither: that would reduce a weight's gradient for the kernel.
+    """
+    if (node := torch._C._current_autograd_node()) is None:
+        return False
+    modules = (
+        (frame, str(frame.f_globals.get("__name__"))) for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+    caller = next(frame for frame, module in modules if not module.startswith((__name__, "torch._")))
+    if caller.f_code.co_name != "_engine_run_backward":
+        return False
+    return name in ("add", "add_") or not (is_custom(node) or node.name().startswith(("Expand", "Repeat")))
 
 
 def unwrap_launches() -> None:
@@ -151,6 +197,10 @@ class _Operators(TorchDispatchMode):
             with _Functions(watch):
                 return self._step_into(func, _backend_of(args, kwargs, watch.device), args, kwargs)
         is_free = name in _PERMITTED or name in watch.allowed or watch.excused
+        if not (is_free or _is_view(func)) and _is_autograds_own(name):
+            watch.harmless.add(name)
+            with record_function(_HARMLESS):
+                is_free = True
         if not is_free and _only_calls_others(func):  # outside a custom operator, autograd has taken it apart
             return self._step_into(func, _COMPOSITE, args, kwargs)
         if name == "lift_fresh" and watch.has_no_data(func, ()):  # torch.tensor has made it
@@ -163,8 +213,8 @@ class _Operators(TorchDispatchMode):
         result = func(*args, **kwargs)
         if has_no_data and not is_free:
             if shape_tensors.note(result):
-                watch.on_shapes.add(name)
-                with record_function(_ON_SHAPES):
+                watch.harmless.add(name)
+                with record_function(_HARMLESS):
                     return result
             watch.object(f"calls {func.overloadpacket}", name)
         if name == "randint" and result.numel() > _MOST_PARAMETERS and not (watch.excused or name in watch.allowed):

@@ -1,7 +1,8 @@
 """An op as two torch operators.
 
-The public one hands a call that needs gradients or autocast to the reference, whose steps autograd and torch.compile
-then see. All other calls go to the private one, which they do not look into, and which picks by the actual sizes.
+The public one hands a call that no kernel can serve to the reference, whose steps autograd and torch.compile then
+see. A call that needs gradients goes to a kernel with a backward pass, and any other to the private operator, which
+torch.compile does not look into, and which picks by the actual sizes.
 A seeded op takes other ways, on all of which a seed gives the same result. A custom operator cannot return an input,
 so both return only the new tensors, and the op's Python function puts the changed inputs among them.
 """
@@ -16,14 +17,26 @@ from typing import Any, Literal, get_args
 import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 
+from kernelmill.export.runtime.autocast import Autocast, autocast_dtype
 from kernelmill.export.runtime.floats import Boxed
-from kernelmill.export.runtime.limits import IndexRange, Interval, Limits, Outside, ScalarRule, TensorRule, check_size
+from kernelmill.export.runtime.limits import (
+    Call,
+    IndexRange,
+    Interval,
+    Limits,
+    Outside,
+    ScalarRule,
+    TensorRule,
+    check_size,
+)
 from kernelmill.export.runtime.opaque import Opaque
 from kernelmill.export.runtime.overlap import may_overlap, share_storage
 from kernelmill.export.runtime.routes import Route, is_as_wide, nearest
 from kernelmill.export.runtime.seeds import differentiate_mask, keeping_generators
 from kernelmill.export.runtime.streams import in_turn, obstacle
+from kernelmill.export.runtime.training import Trained, guard_first_order
 
 Mode = Literal["fastest", "kernels", "torch"]
 
@@ -61,6 +74,8 @@ class Operator:
     routes: Sequence[Route]  # none: it runs torch, whatever the mode
     capability: tuple[int, int]
     most_elements: int
+    training_routes: Sequence[Route] = ()  # for a call that needs gradients
+    gradients: Sequence[int] = ()  # the places of the inputs whose gradients those were judged on
     keywords: Sequence[str] = ()  # the inputs that are passed by name
     seeds_torch: bool = False  # the reference is random, and its arguments decide the draws
     is_mask: bool = False  # it is seeded, and only scales the elements of its one tensor, as dropout does
@@ -88,11 +103,20 @@ class Operator:
                 differentiate_mask(operator, self._masked, self._library)
         elif self.seeds_torch or not self.is_traceable:
             self._opaque = Opaque(self._library, name, self.schema, self._on_copies, self._outline_on_copies)
+        if self.training_routes:
+            run, outline = (lambda *v: _listed(self._with_gradients(v))), (lambda *v: _listed(self._outline(*v)))
+            self._trained = Trained(self._library, name, self.schema, run, outline, self._blank_like)
+        rules = enumerate(self.limits.inputs)
+        following = [at for at, rule in rules if isinstance(rule, TensorRule) and not rule.dtype]
+        self._autocast = Autocast(self._by_reference, following)
 
-    def explain(self, *values: Any) -> str:
-        values = self._with_floats(values)
-        why = None if self.is_mask else _needs_torch(values)
-        return f"torch: {why}" if why else self._choose(self._in_one_layout(values)).words
+    def explain(self, *given: Any) -> str:
+        values: Sequence[Any] = self._with_floats(given)
+        if not self.is_mask:
+            values, why = self._for_a_kernel(values)
+            if why:
+                return f"torch: {why}"
+        return self._choose(self._in_one_layout(values), _needs_gradients(values) and not self.is_mask).words
 
     def by_torch(self, *values: Any) -> Any:
         return self._new_among(self._by_reference(values))
@@ -120,17 +144,65 @@ class Operator:
         values = self._with_floats(given)
         if self.is_mask:
             return self._mask(values)
-        why = _needs_torch(values)
+        cast, why = self._for_a_kernel(values)
         if self.needs_torchs_numbers and why:
             self._allow_torch(f"it is random, and {why}")
         elif self.needs_torchs_numbers and not self.seeds_torch and _mode != "kernels":
             return self.by_torch(*values)  # torch.compile has to see that it draws
-        if not why:
+        if not why and autocast_dtype(device := _tensors(values)[0].device):
+            with torch.autocast(device.type, enabled=False):
+                return self._outer(*cast)
+        if not (why or _needs_gradients(values)):
             return self._unseen(values)
         is_traced = any(map(is_fake, _tensors(values)))
+        if not (why or is_traced):
+            return self._with_gradients(values)
+        if not why and self._may_train(values):
+            return self._packed(self._trained(values))
         if is_traced and (self.seeds_torch or not self.is_traceable):
             return self._by_opaque_torch(values)
         return self.by_torch(*self._in_one_layout(values))
+
+    def _for_a_kernel(self, values: Sequence[Any]) -> tuple[Sequence[Any], str | None]:
+        """The arguments as autocast would have them, or why only torch can serve the call."""
+        tensors = _tensors(values)
+        if _needs_gradients(values) and not self.training_routes:
+            return values, "gradients are needed, and no version has a backward pass"
+        if any(map(_has_tangent, tensors)):
+            return values, "tangents are needed"
+        if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
+            return values, "an input is sparse or nested"
+        if _needs_gradients(values):
+            if torch._C._are_functorch_transforms_active():
+                return values, "gradients are needed under torch.func"
+            for at, (rule, value) in enumerate(zip(self.limits.inputs, values, strict=True)):
+                if at not in self.gradients and _needs_gradients([value]):
+                    return values, f"the gradient of {rule.name} is needed, which was not judged"
+        if not autocast_dtype(tensors[0].device):
+            return values, None
+        cast = None if self._changed(values) or self.seeds_torch else self._autocast.cast(values, tensors[0].device)
+        return (cast, None) if cast else (values, "autocast does more to it than to cast its inputs")
+
+    def _may_train(self, values: Sequence[Any]) -> bool:
+        """While compiling. If it is already known that the call goes to torch, the compiler should see its steps."""
+        try:
+            if _mode == "fastest":
+                self._check_device(_tensors(values)[0].device)
+            numbers = tree_leaves(
+                [(value.shape, value.stride()) if torch.is_tensor(value) else value for value in values]
+            )
+            if not any(isinstance(number, torch.SymInt | torch.SymFloat) for number in numbers):
+                self._route(values, self.training_routes)
+        except Outside:
+            return _mode == "kernels"  # which then raises
+        return _mode != "torch"
+
+    def _with_gradients(self, values: Sequence[Any]) -> Any:
+        choice = self._choose(values, training=True)
+        result = self._run(choice, values, values)
+        if choice.kernel:
+            guard_first_order(_listed(result))
+        return result
 
     def _with_floats(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
         """The schema lets an integer stand for a float that has a range."""
@@ -173,7 +245,10 @@ class Operator:
 
     def _inner(self, *given: Any) -> Any:
         values = self._in_one_layout(given)
-        choice, device = self._choose(values), _tensors(values)[0].device
+        return self._run(self._choose(values), values, given)
+
+    def _run(self, choice: _Choice, values: Sequence[Any], given: Sequence[Any]) -> Any:
+        device = _tensors(values)[0].device
         if not choice.kernel:
             self._allow_torch(choice.words)
             return _map(self.by_torch(*values), functools.partial(self._as_promised, given))
@@ -237,16 +312,16 @@ class Operator:
         """As the schema returns them."""
         return tuple(results) if results[1:] or self.schema.endswith("[]") else next(iter(results), None)
 
-    def _choose(self, values: Sequence[Any]) -> _Choice:
+    def _choose(self, values: Sequence[Any], training: bool = False) -> _Choice:
         traits = list(map(_traits, values))
         for at, allowed in self._unrelated_floats.items():
             traits[at] = Interval if values[at] in allowed else values[at]
-        key = (_mode, *traits)
+        key = (_mode, training, *traits)
         if not (choice := self._choices.get(key)):
             if len(self._choices) >= _MOST_REMEMBERED:
                 self._choices = {}
             try:
-                choice = self._decide(values)
+                choice = self._decide(values, self.training_routes if training else self.routes)
             except Outside as why:
                 choice = _Choice(f"torch: {why}")
             if choice.kernel or not choice.keeps_scratch:
@@ -255,7 +330,8 @@ class Operator:
             return _Choice(f"torch: {hindrance}")
         return _Choice("torch: an input that it changes overlaps another") if self._overlaps(values) else choice
 
-    def _decide(self, values: Sequence[Any]) -> _Choice:
+    def _route(self, values: Sequence[Any], routes: Sequence[Route]) -> tuple[Route, Call]:
+        """Raises Outside."""
         if not self.routes:
             raise Outside(_NO_WINNER)
         if _mode == "torch":
@@ -266,12 +342,16 @@ class Operator:
             self._check_device(_tensors(values)[0].device)
             check_size(_tensors(values), self.most_elements)
         call = self.limits.place(values)
-        route = nearest(self.routes, call)
+        route = nearest(routes, call)
         if _mode == "fastest" and not self.seeds_torch:  # else a seed would give one mask here and another there
             if not is_as_wide(route, call):
                 raise Outside(f"no workload has a dtype as wide as {call.dtype}")
             if not route.beats_torch:
                 raise Outside("it was as fast or faster on the nearest workload")
+        return route, call
+
+    def _decide(self, values: Sequence[Any], routes: Sequence[Route]) -> _Choice:
+        route, call = self._route(values, routes)
         if route.keeps_scratch and obstacle(_tensors(values)[0].device):  # a capture would record the import's work
             return _Choice("", keeps_scratch=True)
         with in_turn(_tensors(values)[0].device) if route.keeps_scratch else contextlib.nullcontext():
@@ -319,16 +399,8 @@ class Operator:
         return self._blank_like(result).copy_(result)
 
 
-def _needs_torch(values: Sequence[Any]) -> str | None:
-    tensors = _tensors(values)
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return "gradients are needed"
-    if any(map(_has_tangent, tensors)):
-        return "tangents are needed"
-    if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
-        return "an input is sparse or nested"
-    kind = tensors[0].device.type
-    return "autocast is on" if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind) else None
+def _needs_gradients(values: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _tensors(values))
 
 
 def _has_tangent(tensor: torch.Tensor) -> bool:

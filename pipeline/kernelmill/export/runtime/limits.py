@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 from kernelmill.spec.binding import BATCH, bind_shapes
 from kernelmill.spec.expression import evaluate, names_in
@@ -148,5 +149,5 @@ def _check_layout(rule: TensorRule, tensor: torch.Tensor) -> None:
         fits = rule.order is None or len(rule.order) == tensor.ndim
         if not (fits and tensor.permute(list(rule.order or range(tensor.ndim))).is_contiguous()):
             raise Outside(f"{rule.name} is not dense in the order that the spec asks for")
-        if tensor.data_ptr() % 16:
+        if not is_fake(tensor) and tensor.data_ptr() % 16:
             raise Outside(f"{rule.name} does not begin on 16 bytes")

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from kernelmill.export.runtime.autocast import autocast_dtype
+
 Tensors = list[torch.Tensor]
 
 
@@ -49,9 +51,7 @@ class Opaque:
         torch.library.register_autograd(self._call_backward, _refuse, lib=library)
 
     def __call__(self, *values: Any) -> Tensors:
-        kind = _device_type(values)
-        is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        return list(self._call(torch.get_autocast_dtype(kind) if is_on else None, *values))
+        return list(self._call(autocast_dtype(torch.device(_device_type(values))), *values))
 
     def _forward(self, autocast: torch.dtype | None, *values: Any) -> Tensors:
         with _autocast(autocast, values):

@@ -26,8 +26,8 @@ from kernelmill.workspace.layout import Layout
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_OF_ALL = {"speedups": Speedups.of, "roofline": Roofline.of}
-_OF_AN_OP = {"workloads": Workloads.of, "progress": Progress.of}
+_OF_ALL = {"speedups": Speedups.of, "backward": Speedups.with_backward, "roofline": Roofline.of}
+_OF_AN_OP = {"workloads": Workloads.of, "backward": Workloads.with_backward, "progress": Progress.of}
 _SEAL = b"<!-- kernelmill "
 _PUT_OFF = "the next `kernelmill run` draws it"
 _NO_LIBRARY = "matplotlib is not installed where the reports are rendered"

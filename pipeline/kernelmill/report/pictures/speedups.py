@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from kernelmill.records.summary import OpSummary, Summary
@@ -33,6 +33,13 @@ class Speedups:
     ops: list[str]
     columns: dict[str, list[Bar | None]]  # by title
     left_out: int
+    passes: str = ""
+
+    @classmethod
+    def with_backward(cls, summary: Summary) -> Self | None:
+        ops = {name: both for name, op in summary.ops.items() if (both := op.with_backward)}
+        picture = cls.of(summary.model_copy(update={"ops": ops}))
+        return picture and replace(picture, passes=", forward and backward")
 
     @classmethod
     def of(cls, summary: Summary) -> Self | None:
@@ -70,7 +77,7 @@ class Speedups:
         remark = "Bars: the weighted geometric mean. Dots: single workloads. Left of 1x, in orange, is a loss."
         if self.left_out:
             remark += f"\nNot shown, for want of a best version or a baseline's time: {self.left_out} of the ops."
-        heading(figure, f"Speed-up of each op's best kernel on {label(self.gpu)}", remark)
+        heading(figure, f"Speed-up of each op's best kernel on {label(self.gpu)}{self.passes}", remark)
 
 
 def _fastest_other(op: OpSummary) -> str | None:

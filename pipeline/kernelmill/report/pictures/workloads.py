@@ -43,6 +43,10 @@ class Workloads:
     is_cut: bool
 
     @classmethod
+    def with_backward(cls, name: str, op: OpSummary) -> Self | None:
+        return cls.of(f"{name} with backward", op.with_backward) if op.with_backward else None
+
+    @classmethod
     def of(cls, name: str, op: OpSummary) -> Self | None:
         timed = [entry for entry in op.workloads if entry.versions_us]
         is_cut = any(len(entry.versions_us) > _MOST_VERSIONS for entry in timed)

@@ -10,6 +10,12 @@ from kernelmill.spec.model import Spec
 DENSE = "dense"
 _GAP = "sliced in dimension "  # counted from the last, as -2
 
+ANY_TENSOR = TensorInput(shape=[])
+# "expanded" has one value, as from y.sum(); "constant along rows" is from y.sum(-1), and "sliced" from a torch.cat.
+UPSTREAM_LAYOUTS = [
+    "expanded", "transposed", "strided", "constant along rows", "broadcast", "sliced", "offset", "permuted"
+]  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -55,6 +61,8 @@ def place(tensor: TensorInput, shape: list[int], layout: str) -> Placement:
         room[-1] *= 2
     elif shape and layout == "broadcast":
         room[0] = min(shape[0], 1)
+    elif shape and layout == "constant along rows":
+        room[-1] = 1
 
     strides, stride = [0] * len(shape), 1
     for dimension in reversed(order):
@@ -64,5 +72,9 @@ def place(tensor: TensorInput, shape: list[int], layout: str) -> Placement:
         strides[-1] = 2
     elif shape and layout == "broadcast":
         strides[0] = 0
+    elif shape and layout == "constant along rows":
+        strides[-1] = 0
+    elif layout == "expanded":
+        strides = [0] * len(shape)
     reach = sum((size - 1) * step for size, step in zip(shape, strides, strict=True)) + 1
     return Placement(strides, offset, offset + (reach if math.prod(shape) else 0))

@@ -12,6 +12,7 @@ _RANGES = {
     "positive": [UNIT, "small", "large"],
     "probabilities": [UNIT, "peaked"],
 }
+UPSTREAM_RANGES = [UNIT, "small", "large", "shifted", "zeros"]
 
 
 def ranges_of(tensor: TensorInput) -> list[str]:

@@ -11,10 +11,11 @@ import torch
 
 from kernelmill.errors import SpecError
 from kernelmill.execution.devices.base import Budget
+from kernelmill.execution.worker.backward import forward_only
 from kernelmill.spec.case import Case
 from kernelmill.spec.inputs import Choice, DType, TensorInput
 from kernelmill.spec.loader import spec_path
-from kernelmill.spec.model import Spec
+from kernelmill.spec.model import BackwardSpec, Spec
 from kernelmill.verify.cases.layouts import layouts_of
 from kernelmill.verify.cases.ranges import ranges_of, special_ranges_of
 from kernelmill.verify.cases.sizes import (
@@ -132,11 +133,16 @@ def still_allowed(spec: Spec, kept: Sequence[Case], budget: Budget) -> list[Case
         return ranges_of(spec.tensors[name]) + special_ranges_of(spec.tensors[name], case.dtype)
 
     def is_allowed(case: Case) -> bool:
+        if bool(case.backward) != isinstance(spec, BackwardSpec):
+            return False
         return (
-            (set(case.axes), set(case.scalars)) == (set(spec.limits), set(spec.varying))
+            set(case.backward.frozen if case.backward else ()) <= set(spec.gradients)
+            and (set(case.axes), set(case.scalars)) == (set(spec.limits), set(spec.varying))
             and (spec.batched or not case.batch)
-            and all(name in spec.tensors and at in ranges(name, case) for name, at in case.ranges.items())
-            and all(name in spec.tensors and at in layouts_of(spec, name) for name, at in case.layouts.items())
+            and all(name in spec.tensors and at in ranges(name, case) for name, at in forward_only(case.ranges).items())
+            and all(
+                name in spec.tensors and at in layouts_of(spec, name) for name, at in forward_only(case.layouts).items()
+            )
             and all(size <= spec.largest(axis) for axis, size in case.axes.items())
             and fits(spec, case, budget)
         )

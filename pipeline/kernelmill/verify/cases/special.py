@@ -31,6 +31,10 @@ class SpecialCases:
         self._variants = list(self._each_dtype_and_choice())
         self._plain = self._sized(self._variants[0])
 
+    def plain_ones(self) -> list[Case]:
+        """Small ones that show each dtype and each choice."""
+        return list(map(self._sized, self._variants))
+
     def steps(self) -> Iterator[Case]:
         """Pairs that differ in one axis alone, short and then long. A choice that a kernel has cached must not hold.
 

@@ -1,5 +1,6 @@
 """Cuts a large case along a batch axis, so that its float64 oracle never exists whole."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,13 +8,15 @@ from dataclasses import dataclass
 import torch
 
 from kernelmill.errors import SpecError
+from kernelmill.execution.worker.backward import RECIPE, forward_only, upstream_name
 from kernelmill.spec.case import Case
 from kernelmill.spec.loader import spec_path
 from kernelmill.spec.model import Spec
 from kernelmill.verify.cases.sizes import resized
-from kernelmill.verify.oracle.reference import Inputs, Outline, Reference, tensors_of
+from kernelmill.verify.oracle.reference import Inputs, Outline, Reference
 
 CHUNK_ELEMENTS = 2**24
+_BACKWARD_SHARE = 4  # autograd keeps what a forward pass alone would free
 
 
 @dataclass(frozen=True)
@@ -39,11 +42,17 @@ def region(whole: torch.Tensor, origin: list[int], part: torch.Tensor) -> torch.
     return whole[tuple(slice(at, at + size) for at, size in zip(origin, part.shape, strict=True))]
 
 
-def chunks(spec: Spec, batch_axes: Sequence[str], case: Case, inputs: Inputs, outline: Outline) -> Iterator[Chunk]:
-    axis = max((axis for axis in batch_axes if _can_cut(spec, axis)), key=case.axes.__getitem__, default=None)
-    cut = [tensor for name, tensor in tensors_of(inputs).items() if axis in spec.tensors[name].names]
-    pieces = math.ceil(max(tensor.numel() for tensor in (*outline.tensors, *cut)) / CHUNK_ELEMENTS)
-    return _cut(spec, axis, case, inputs, pieces) if axis and pieces > 1 else iter([Chunk(inputs, None)])
+def chunks(
+    reference: Reference, batch_axes: Sequence[str], case: Case, inputs: Inputs, outline: Outline
+) -> Iterator[Chunk]:
+    """An axis that a trained input lacks is not cut, since that gradient is a sum along it."""
+    spec = reference.spec
+    axes = [axis for axis in batch_axes if all(axis in spec.tensors[name].names for name in outline.gradients)]
+    axis = max((axis for axis in axes if _can_cut(spec, axis)), key=case.axes.__getitem__, default=None)
+    cut = [inputs[name] for name, given in spec.tensors.items() if axis in given.names and inputs[name] is not None]
+    most = CHUNK_ELEMENTS // (_BACKWARD_SHARE if outline.gradients else 1)
+    pieces = math.ceil(max(tensor.numel() for tensor in (*outline.tensors, *cut)) / most)
+    return _cut(reference, axis, case, inputs, pieces) if axis and pieces > 1 else iter([Chunk(inputs, None)])
 
 
 def usable_batch_axes(spec: Spec, separable: list[str]) -> list[str]:
@@ -69,7 +78,7 @@ def _separates(reference: Reference, axis: str, case: Case) -> bool:
         wholes = reference.oracle(inputs)
         return all(
             torch.allclose(region(whole, chunk.origin_in(whole, part, reference.spec), part), part, 1e-12, 1e-12, True)
-            for chunk in _cut(reference.spec, axis, case, inputs, 2)
+            for chunk in _cut(reference, axis, case, inputs, 2)
             for whole, part in zip(wholes, reference.oracle(chunk.inputs), strict=True)
         )
     except SpecError:
@@ -85,7 +94,8 @@ def _can_cut(spec: Spec, axis: str) -> bool:
     )
 
 
-def _cut(spec: Spec, axis: str, case: Case, inputs: Inputs, pieces: int) -> Iterator[Chunk]:
+def _cut(reference: Reference, axis: str, case: Case, inputs: Inputs, pieces: int) -> Iterator[Chunk]:
+    spec = reference.spec
     size, unit = case.axes[axis], spec.limits[axis].multiple_of
     step = math.ceil(size / pieces / unit) * unit
     if step >= size:
@@ -98,6 +108,11 @@ def _cut(spec: Spec, axis: str, case: Case, inputs: Inputs, pieces: int) -> Iter
             for name, tensor in spec.tensors.items()
             if axis in tensor.names and inputs[name] is not None
         }
+        if recipe := inputs.get(RECIPE):
+            forms = reference.differentiable(forward_only(inputs | parts), recipe["trained"])
+            for name, at in zip(map(upstream_name, itertools.count()), recipe["used"], strict=False):
+                origin = Chunk(inputs, start, length).origin_in(inputs[name], forms[at], spec)
+                parts[name] = region(inputs[name], origin, forms[at])
         yield Chunk(inputs | parts, start, length)
 
 

@@ -1,6 +1,7 @@
 """The model of rounding: the errors that a right kernel may make, put into one float64 run of the reference."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -58,6 +59,13 @@ class Disturbance:
             return self._towards(held, ((held * self.dither).view(torch.int64) & _TF32_BITS).view(torch.float64))
         return held
 
+    def saved(self, held: torch.Tensor) -> torch.Tensor:
+        """What does not fit 16 bits has to be saved in more."""
+        if not (self.gain and self.hardware.operands):
+            return held
+        rounded = self._towards(held, (held * self.dither).to(self.hardware.operands))
+        return rounded.where(rounded.isfinite(), held)
+
     def rounded_once(self, result: torch.Tensor) -> torch.Tensor:
         return result.add_(self.noise * finite_sizes(result) * self._normal(result)) if self.noise else result
 
@@ -65,13 +73,15 @@ class Disturbance:
         is_on_fp8_cores = self.gain and self.hardware.fp8_cores and call.role == "product"
         if not (self.noise or is_on_fp8_cores):
             return call()
-        extra = _extra_size(call) if self.noise else 0
-        squares = _on_floats(call, torch.square) if is_on_fp8_cores else None
+        extra = _extra_sizes(call) if self.noise else []
+        squares = _on_floats(call, torch.square)[0] if is_on_fp8_cores else None
         result = call()
         for at, tensor in enumerate(tensors_in(result)):
             parts = torch.view_as_real(tensor) if tensor.is_complex() and not tensor.is_conj() else tensor
             if parts.dtype == torch.float64 and parts.layout == torch.strided:
-                size = self.noise * (finite_sizes(parts) * _growth(call, tensor)).clamp(min=0 if at else extra)
+                size = self.noise * (finite_sizes(parts) * _growth(call, tensor)).clamp(
+                    min=extra[at] if extra[at:] else 0
+                )
                 size = size if squares is None else size + self.gain * _FP8_CORES * squares.sqrt()
                 parts.add_(size * self._normal(parts))
         return result
@@ -90,23 +100,22 @@ def finite_sizes(values: torch.Tensor) -> torch.Tensor:
     return values.abs().nan_to_num_(nan=0.0, posinf=0.0)
 
 
-def _extra_size(call: Call) -> torch.Tensor | float:
-    """Of the terms inside an operator, which may cancel in its result."""
+def _extra_sizes(call: Call) -> Sequence[torch.Tensor | float]:
+    """Of the terms inside an operator, which may cancel in its first results."""
     if call.role in ("product", "sum"):
-        return _on_floats(call, finite_sizes)
+        return _on_floats(call, finite_sizes)[: None if call.name == "convolution_backward" else 1]
     if call.name == "gelu":  # x (1 + erf(x))
-        return finite_sizes(call.args[0])
+        return [finite_sizes(call.args[0])]
     if call.name == "_log_softmax":  # x less the logarithm of a sum
-        return finite_sizes(call.args[0]) + _chain(
-            call.args[0].shape[call.args[1]] / _LANES if call.args[0].ndim else 1
-        )
-    return 1.0 if call.name == "logsumexp" else 0.0
+        terms = call.args[0].shape[call.args[1]] / _LANES if call.args[0].ndim else 1
+        return [finite_sizes(call.args[0]) + _chain(terms)]
+    return [1.0] if call.name == "logsumexp" else []
 
 
-def _on_floats(call: Call, change: object) -> torch.Tensor:
+def _on_floats(call: Call, change: object) -> list[torch.Tensor]:
     assert callable(change)
     changed = call.with_tensors(lambda tensor: change(tensor) if tensor.is_floating_point() else tensor)
-    return finite_sizes(next(tensors_in(changed())))
+    return [finite_sizes(tensor) for tensor in tensors_in(changed()) if tensor.is_floating_point()]
 
 
 def _growth(call: Call, result: torch.Tensor) -> float:
@@ -115,6 +124,8 @@ def _growth(call: Call, result: torch.Tensor) -> float:
         return 1
     if call.name == "convolution":
         return _chain(math.prod(given[1].shape[1:]))
+    if call.name == "convolution_backward":
+        return _chain(given[0].numel() / given[0].shape[1])
     if call.role == "product":
         return _chain([tensor for tensor in given if tensor.is_floating_point()][-2].shape[-1])
     largest = max(given, key=torch.Tensor.numel)

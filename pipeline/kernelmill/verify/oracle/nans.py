@@ -7,6 +7,7 @@ import torch
 
 from kernelmill.errors import SpecError
 from kernelmill.execution.devices.storage import same_bits
+from kernelmill.execution.worker.backward import forward_only
 from kernelmill.verify.cases.values import NAN
 from kernelmill.verify.oracle.reference import Inputs, Reference, is_float
 
@@ -22,7 +23,8 @@ def places_for_nan(reference: Reference, inputs: Inputs, name: str, within: str,
     if not given.numel():
         return None
     generator = torch.Generator(given.device).manual_seed(seed)
-    unused, clean = _without_gradient(reference, inputs, name, generator), reference.returned(inputs)
+    is_input, clean = name in reference.spec.inputs, reference.returned(inputs)
+    unused = _without_gradient(reference, forward_only(inputs), name, generator) if is_input else given == 0
     if within == NAN:
         candidates = list(_single(~unused if not unused.all() else unused, generator))
     else:
@@ -34,7 +36,7 @@ def places_for_nan(reference: Reference, inputs: Inputs, name: str, within: str,
             is_same = all(a.shape == b.shape and same_bits(a, b) for a, b in zip(results, clean, strict=True))
             if is_same != (within == NAN):
                 return mask
-    return candidates[0] if within == NAN else None
+    return candidates[0] if within == NAN and is_input else None
 
 
 def with_value(given: torch.Tensor, places: torch.Tensor, value: float) -> torch.Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+from torch._decomp import decomposition_table
 
 # move: each result is one of the operands, but for its sign. make: it reads no values.
 # round: a float that jumps. select: gives the places of values in some order. scatter: writes that may collide.
@@ -19,14 +20,18 @@ _NAMES: dict[Role, str] = {
         max_pool2d_with_indices max_pool3d_with_indices maximum median min minimum nan_to_num neg pixel_shuffle
         pixel_unshuffle reflection_pad1d reflection_pad2d relu repeat replication_pad1d replication_pad2d roll scatter
         select_scatter slice_scatter stack take tril triu upsample_nearest1d upsample_nearest2d where zero
+        diagonal_backward select_backward slice_backward
     """,
     "cast": "_to_copy",
     "round": "ceil eq floor ge gt heaviside histc le lt ne round sgn sign trunc",
-    "product": "_grouped_mm addbmm addmm addmv baddbmm bmm convolution dot mm mv vdot",
+    "product": "_grouped_mm addbmm addmm addmv baddbmm bmm convolution convolution_backward dot mm mv vdot",
     "sum": """
         _adaptive_avg_pool2d _embedding_bag _embedding_bag_forward_only avg_pool2d avg_pool3d cumsum index_add mean
         nansum nll_loss_forward scatter_add sum trace
+        _adaptive_avg_pool2d_backward avg_pool2d_backward avg_pool3d_backward embedding_dense_backward
+        max_pool2d_with_indices_backward unfold_backward upsample_nearest1d_backward upsample_nearest2d_backward
     """,
+    "arithmetic": "nll_loss_backward",
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
 _SELECTIONS = {"argmax", "argmin", "kthvalue", "max", "median", "min", "mode", "sort", "topk"}
@@ -62,6 +67,11 @@ class Call:
         if role == "scatter" and self.get("accumulate"):
             return "sum"
         return role
+
+    @property
+    def steps(self) -> Callable[..., Any] | None:
+        """The same in simpler operators, if it is a fused backward one: its sums, jumps and differences then show."""
+        return _steps_of(self.func)
 
     def get(self, name: str) -> Any:
         """An argument by its name in the schema; None if there is no such argument."""
@@ -110,6 +120,13 @@ def _parameters_of(func: Any) -> dict[str, tuple[int, Any]]:
 @functools.cache
 def _written_by(func: Any) -> list[str]:
     return [given.name for given in func._schema.arguments if given.alias_info and given.alias_info.is_write]
+
+
+@functools.cache
+def _steps_of(func: Any) -> Callable[..., Any] | None:
+    if "backward" in _name_of(func) and _name_of(func) not in _ROLES:
+        return decomposition_table.get(func)
+    return None
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import io
 import operator
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Self
@@ -19,6 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from kernelmill.errors import KernelFault, KernelmillError, MachineFault, SpecError
 from kernelmill.execution.process import watchdog
 from kernelmill.execution.process.imports import resolve
+from kernelmill.execution.worker.backward import OTHER, RECIPE, Caller, forward_only
 from kernelmill.execution.worker.messages import Argument, Container, unpack
 from kernelmill.failures import printable
 from kernelmill.records.op import SpecRecord
@@ -32,11 +33,13 @@ from kernelmill.verify.cases.values import UNIT, Drawing
 from kernelmill.verify.oracle import constants
 from kernelmill.verify.oracle.guards import Guarded
 from kernelmill.verify.oracle.operators import SCATTERS
+from kernelmill.verify.oracle.upstream import backward_arguments
 from kernelmill.verify.oracle.widening import NeedsMemory, Widening
 
 Inputs = dict[str, Any]
 
 _HUGE_ELEMENTS = 2**29
+_PRODUCTS_OF_BOTH = 3  # each matmul of the forward pass has two in the backward pass
 _SEED_STEP = 0x9E3779B1  # a generator on the CPU heeds only the low 32 bits of its seed
 
 
@@ -51,6 +54,15 @@ class Outline:
     least_bytes: int  # each input read once and each output written once
     asked: constants.Asked  # the dtypes whose limits it has used
     operators: set[str]  # the names of those that it has called
+    gradients: Sequence[str] = ()  # the inputs whose gradients are the last of the outputs
+    backward_bytes: int = 0  # the backward pass's part of `least_bytes`
+
+    @property
+    def names(self) -> list[str | None]:
+        """Of the outputs, for a failure. An op's only one needs none."""
+        count = len(self.outputs) - len(self.gradients)
+        own = [f"output {at + 1}" if count > 1 else "output" if self.gradients else None for at in range(count)]
+        return [*own, *(f"gradient of {name}" for name in self.gradients)]
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -80,6 +92,12 @@ class Reference:
         self._oracle = getattr(self._module, "oracle", None)
         self.has_oracle, self.has_check = bool(self._oracle), hasattr(self._module, "check")
         self._needs_memory = False
+        self._forms: dict[str, dict[int, torch.Tensor]] = {}
+        if self.spec.gradients and self.has_check and not hasattr(self._module, "check_gradients"):
+            raise SpecError(
+                f"{self._file}: the spec has `gradients`, and `check` replaces the oracle: "
+                "define check_gradients(inputs, output, upstream, gradients) beside it"
+            )
 
     def with_constants_of(self, outline: Outline) -> Self:
         """The same, but in any precision its eps and other limits of a dtype are those of the outlined call."""
@@ -95,7 +113,25 @@ class Reference:
             if name not in made
         }
         absent = {name: None for name, within in case.ranges.items() if within == ABSENT}
-        return {name: (bindings | drawn | made | absent)[name] for name in self.spec.inputs}
+        inputs = {name: (bindings | drawn | made | absent)[name] for name in self.spec.inputs}
+        return inputs | backward_arguments(self, case, inputs, self._device) if case.backward else inputs
+
+    def differentiable(self, inputs: Inputs, trained: Sequence[str]) -> dict[int, torch.Tensor]:
+        """By their numbers, the outputs that depend on those inputs, with no values."""
+
+        def forms(given: Inputs) -> dict[int, torch.Tensor]:
+            given = given | {name: given[name].clone() for name in self.spec.mutates}
+            with Guarded(), torch.enable_grad(), self._on_device_of(given):
+                graph = self._guarded("the reference", lambda: self._caller(self._function).forward(given, trained))
+            return {at: _blank(output) for at, output in enumerate(graph.outputs) if output.requires_grad}
+
+        blanks = inputs | {name: _blank(tensor) for name, tensor in tensors_of(inputs).items()}
+        if (key := repr((blanks, trained))) not in self._forms:
+            try:
+                self._forms[key] = forms(blanks)
+            except SpecError:  # it reads values, on which the shapes may then depend
+                return forms(inputs)
+        return self._forms[key]
 
     def drawing(self, name: str, case: Case) -> Drawing:
         """Each input has a seed of its own, so that its values stay while the others' ranges change."""
@@ -125,9 +161,13 @@ class Reference:
         """The same, in a run that may be disturbed. `dtypes` are those of the results."""
         what = "oracle" if self._oracle else "the reference in float64 (if it cannot be, define `oracle`)"
         dtype = torch.float64 if self._oracle or self._needs_memory else None
-        wide = {name: run.widened(value, dtype) if is_float(value) else value for name, value in inputs.items()}
+        wide = {name: run.widened(value, dtype) if is_float(value) else value for name, value in _plain(inputs).items()}
         try:
-            with sdpa_kernel(SDPBackend.MATH), run:  # spelt out, attention shows its products
+            with (
+                sdpa_kernel(SDPBackend.MATH),
+                run,
+                run.saving() if RECIPE in inputs else contextlib.nullcontext(),
+            ):  # spelt out, attention shows its products
                 _, tensors = self._run(what, self._oracle or self._function, wide)
                 for at, wanted in enumerate(dtypes[: len(tensors)]):
                     tensors[at] = tensors[at].to(wanted) if is_float8(wanted) else tensors[at]
@@ -142,25 +182,52 @@ class Reference:
 
     def check(self, inputs: Inputs, output: Any, rerun: Callable[..., Any]) -> str | None:
         untimed = watchdog.paused()(rerun)  # the kernel has a limit of its own
-        reason = self._guarded("check", lambda: self._module.check(tuple(inputs.values()), output, untimed))
+        return self._reason_of("check", inputs, output, untimed)
+
+    def check_gradients(self, inputs: Inputs, output: Any, upstream: Any, gradients: Inputs) -> str | None:
+        return self._reason_of("check_gradients", inputs, output, upstream, gradients)
+
+    def _reason_of(self, name: str, inputs: Inputs, *more: Any) -> str | None:
+        reason = self._guarded(name, lambda: getattr(self._module, name)(tuple(forward_only(inputs).values()), *more))
         if not isinstance(reason, str | None):
-            raise SpecError(f"{self._file}: check must return a reason or None, not {reason!r:.80}")
+            raise SpecError(f"{self._file}: {name} must return a reason or None, not {reason!r:.80}")
         return reason
 
     def _outline(self, case: Case, inputs: Inputs) -> Outline:
-        with Guarded() as guarded, FlopCounterMode(display=False) as counter, constants.noting_dtypes() as asked:
+        """A backward pass reads the upstream gradient, and what torch saves or the inputs, whichever is less."""
+        saved: dict[int, int] = {}
+
+        def save(tensor: torch.Tensor) -> torch.Tensor:
+            saved[tensor.untyped_storage()._cdata] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        hooks = torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor)
+        with (
+            Guarded() as guarded,
+            FlopCounterMode(display=False) as counter,
+            constants.noting_dtypes() as asked,
+            hooks if RECIPE in inputs else contextlib.nullcontext(),  # torch.func refuses them
+        ):
             container, tensors = self._run("the reference", self._function, inputs)
-        blanks = [torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for tensor in tensors]
-        returned = len(blanks) - len(self.spec.mutates)
-        moved = sum(tensor.nbytes for tensor in (*blanks, *tensors_of(inputs).values()))
+        blanks, trained = list(map(_blank, tensors)), inputs[RECIPE]["trained"] if RECIPE in inputs else []
+        returned, read = len(blanks) - len(self.spec.mutates), _bytes_of(forward_only(inputs).values())
+        gradients = _bytes_of(inputs[name] for name in trained)
+        forward = (
+            read + _bytes_of(blanks) - gradients if self.spec.bytes is None else self._formula(self.spec.bytes, case)
+        )
+        again = 0 if self.has_check else min(sum(saved.values()), read)  # a seed can give a mask again
+        backward = _bytes_of(_plain(inputs).values()) - read + again + gradients if trained else 0
+        products = _PRODUCTS_OF_BOTH if trained else 1
         return Outline(
             container,
             blanks[:returned],
             blanks[returned:],
-            flops=counter.get_total_flops() if self.spec.flops is None else self._formula(self.spec.flops, case),
-            least_bytes=moved if self.spec.bytes is None else self._formula(self.spec.bytes, case),
+            flops=products * self._formula(self.spec.flops, case) if self.spec.flops else counter.get_total_flops(),
+            least_bytes=forward + backward,
             asked=asked,
             operators=guarded.names,
+            gradients=trained,
+            backward_bytes=backward,
         )
 
     def _draw(self, name: str, drawing: Drawing, shape: list[int]) -> torch.Tensor:
@@ -184,7 +251,7 @@ class Reference:
                 continue
             if name in self.spec.tensors and not isinstance(value, torch.Tensor):
                 raise SpecError(f'{self._file}: make_inputs must give a tensor for "{name}"')
-            if name not in self.spec.tensors and not _is_plain(value):
+            if name not in self.spec.tensors and not _is_portable(value):
                 raise SpecError(
                     f'{self._file}: make_inputs must give a plain value for "{name}": a number, text or a list of them'
                 )
@@ -199,17 +266,21 @@ class Reference:
         return resolve(name)
 
     def _run(self, what: str, function: Callable[..., Any], inputs: Inputs) -> tuple[Container, list[torch.Tensor]]:
-        inputs = inputs | {name: inputs[name].clone() for name in self.spec.mutates}
-        named = {name: value for name, value in inputs.items() if self.spec.inputs[name].keyword}
-        positional = [value for name, value in inputs.items() if name not in named]
-        device = next(iter(tensors_of(inputs).values())).device
-        with constants.recalling(self._asked), torch.device(device) if self._is_users_own else contextlib.nullcontext():
-            returned = self._guarded(what, lambda: function(*positional, **named))
+        inputs = _plain(inputs) | {name: inputs[name].clone() for name in self.spec.mutates}
+        with constants.recalling(self._asked), self._on_device_of(inputs):
+            returned = self._guarded(what, lambda: self._caller(function)(inputs))
         container, outputs = unpack(returned)
         tensors = outputs + [inputs[name] for name in self.spec.mutates]
         if not tensors or not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
             raise SpecError(f"{self._place([])}: {what} must return a tensor or a tuple of them, not {returned!r:.80}")
-        return container, tensors
+        return container, [tensor.detach() for tensor in tensors] if RECIPE in inputs else tensors
+
+    def _caller(self, function: Callable[..., Any]) -> Caller:
+        return Caller(function, [name for name, given in self.spec.inputs.items() if given.keyword], self.spec.mutates)
+
+    def _on_device_of(self, inputs: Inputs) -> contextlib.AbstractContextManager[Any]:
+        device = next(iter(tensors_of(inputs).values())).device
+        return torch.device(device) if self._is_users_own else contextlib.nullcontext()
 
     def _guarded(self, what: str, action: Callable[[], Any]) -> Any:
         try:
@@ -248,7 +319,23 @@ def is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
-def _is_plain(value: Any) -> bool:
+def _bytes_of(values: Iterable[Any]) -> int:
+    return sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
+
+
+def _blank(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _plain(inputs: Inputs) -> Inputs:
+    """No scenario changes what is right."""
+    if RECIPE not in inputs:
+        return inputs
+    own = {name: value for name, value in inputs.items() if not name.startswith(OTHER)}
+    return own | {RECIPE: inputs[RECIPE] | {"scenario": "plain"}}
+
+
+def _is_portable(value: Any) -> bool:
     """Whether a message to the worker can carry it."""
     try:
         Argument(name="", value=value)

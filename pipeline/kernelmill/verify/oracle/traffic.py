@@ -3,6 +3,7 @@
 import torch
 
 from kernelmill.errors import SpecError
+from kernelmill.execution.worker.backward import forward_only
 from kernelmill.verify.oracle.reference import Inputs, Outline, Reference
 from kernelmill.verify.oracle.tape import Tape
 
@@ -14,11 +15,11 @@ def least_bytes(reference: Reference, inputs: Inputs, outline: Outline) -> int:
 
     It runs the reference once more, unless the outline's figure stands.
     """
-    spec = reference.spec
+    spec, inputs = reference.spec, forward_only(inputs)
     tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
     if spec.bytes is None and (spec.mutates or any(tensor.dtype in _INDICES for tensor in tensors.values())):
         try:
-            return _touched_bytes(reference, inputs, tensors)
+            return _touched_bytes(reference, inputs, tensors) + outline.backward_bytes
         except (SpecError, RuntimeError) as error:  # the reference has just run, so this is no fault of the spec's
             print(f"the floor counts whole tensors, since the reference could not be followed: {error}")
     return outline.least_bytes

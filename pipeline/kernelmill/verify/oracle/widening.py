@@ -24,6 +24,7 @@ _TO_INTEGERS = _NAN_TESTS | {
     "all", "any", "bucketize", "count_nonzero", "isin", "logical_and", "logical_not", "logical_or", "logical_xor",
     "nonzero", "searchsorted", "signbit",
 }  # fmt: skip
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _NAN_WINS = {"argmax", "argmin", "max", "min"}  # as torch documents
 
 
@@ -49,7 +50,7 @@ class Wide(torch.Tensor):
         call = Call(func, list(args), kwargs or {})
         return call.with_tensors(lambda given: given.held.to(given.dtype) if isinstance(given, Wide) else given)()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"{self.dtype}{list(self.shape)}"
 
     def tolist(self) -> Any:
@@ -85,6 +86,7 @@ class Widening(TorchDispatchMode):
         self.disturbance, self.decisions = disturbance or Disturbance(), decisions or Decisions()
         self.facts = Facts()
         self._constants: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._is_in_steps = False
 
     def widened(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         """An input, as the reference is to get it."""
@@ -100,8 +102,29 @@ class Widening(TorchDispatchMode):
             self._constants[id(tensor)] = tensor, tensor.detach().to(torch.float64, copy=True)
         return self._constants[id(tensor)][1]
 
+    def saving(self) -> torch.autograd.graph.saved_tensors_hooks:
+        """A kernel may keep in 16 bits whatever it has computed and saves for its backward pass."""
+
+        def unpack(saved: torch.Tensor) -> torch.Tensor:
+            if not (isinstance(saved, Wide) and saved.itemsize > 2 and _is_computed(saved.held)):
+                return saved
+            self.facts.rounds = True
+            with no_dispatch():
+                _mark_computed(rounded := self.disturbance.saved(saved.held))
+            return saved if rounded is saved.held else Wide(rounded, saved.dtype)
+
+        return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = Call(func, list(args), dict(kwargs or {}))
+        is_composite = self._is_in_steps and func.has_kernel_for_dispatch_key(_COMPOSITE)  # autograd has not split it
+        if steps := call.steps or (func.decompose if is_composite else None):
+            outer, self._is_in_steps = self._is_in_steps, True
+            try:
+                with self:
+                    return steps(*call.args, **call.kwargs)
+            finally:
+                self._is_in_steps = outer
         if call.name == "copy" and call.args[0].dtype != call.args[1].dtype:
             cast = {"dtype": call.args[0].dtype}
             call.args[1] = self.__torch_dispatch__(torch.ops.aten._to_copy.default, types, call.args[1:2], cast)

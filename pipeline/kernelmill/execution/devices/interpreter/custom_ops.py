@@ -19,7 +19,7 @@ def bridge_callbacks(pretence: Callable[[], AbstractContextManager[Any]]) -> Non
         with pretence():
             return function(*args, **kwargs)
 
-    around(torch.autograd.function.BackwardCFunction, "apply")(pretending)
+    around(torch.autograd, "_engine_run_backward")(pretending)
 
     @around(torch.library.Library, "impl")
     def _register(original: Hook, library: Any, op_name: Any, fn: Hook, dispatch_key: str = "", **options: Any) -> None:
