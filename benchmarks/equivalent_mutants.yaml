@@ -16,6 +16,15 @@
     -> tl.load(b_ptr + offs_k[:, None] * N + offs_n, (offs_k[:, None] < K) & (offs_n < N), other=1.0)'
   - 'matmul v5 matmul_slice: tl.load(b_ptr + offs_b, (offs_k[:, None] < K) & (offs_n < N), other=0.0)
     -> tl.load(b_ptr + offs_b, (offs_k[:, None] < K) & (offs_n < N), other=1.0)'
+  - 'linear_relu v1 product: tl.load(x_ptr + offs_m * K + offs_k[None, :], (offs_m < M) & (offs_k[None, :] < K), other=0.0)
+    -> tl.load(x_ptr + offs_m * K + offs_k[None, :], (offs_m < M) & (offs_k[None, :] < K), other=1.0)'
+  - 'linear_relu v4 linear_relu_tiled: tl.load(w_ptr + offs_n * K + offs_k[:, None], (offs_n < N) & (offs_k[:, None] < K), other=0.0)
+    -> tl.load(w_ptr + offs_n * K + offs_k[:, None], (offs_n < N) & (offs_k[:, None] < K), other=1.0)'
+  - 'fp8_rowwise_matmul v1 fp8_widened: tl.load(a_ptr + offs_m * K + offs_k[None, :], (offs_m < M) & (offs_k[None, :] < K), other=0.0)
+    -> tl.load(a_ptr + offs_m * K + offs_k[None, :], (offs_m < M) & (offs_k[None, :] < K), other=1.0)'
+- why: The spec allows 2^16 rows of at most 1600 values, so 32 bits hold every offset.
+  changes:
+  - 'grouped_matmul v3 multiply_tile: top.to(tl.int64) -> top.to(tl.int32)'
 - why: The spec limits M, K and N to 2^15, so no offset exceeds 2^30 and 32 bits hold it.
   changes:
   - 'matmul v1 matmul_tiled: tl.program_id(0).to(tl.int64) -> tl.program_id(0).to(tl.int32)'
@@ -60,12 +69,14 @@
 - why: It changes only which configuration is chosen, and each computes the whole result.
   changes:
   - 'matmul v5 default_config: triton.cdiv(N, 64) -> (N) // (64)'
+  - 'conv2d v3 default_config: triton.cdiv(K, width) -> (K) // (width)'
   - 'conv2d v3 default_config: triton.cdiv(pixels, height) -> (pixels) // (height)'
   - 'conv2d v3 default_config: triton.cdiv(triton.cdiv(pixels, height) * triton.cdiv(K, width), sms) -> (triton.cdiv(pixels, height) * triton.cdiv(K, width)) // (sms)'
 - why: The spec fixes the layout, in which the permuted tensor is contiguous already.
   changes:
   - 'conv2d v1 solve: x.permute(0, 2, 3, 1).contiguous() -> x.permute(0, 2, 3, 1)'
   - 'conv2d v1 solve: weight.permute(0, 2, 3, 1).contiguous() -> weight.permute(0, 2, 3, 1)'
+  - 'conv2d v3 solve: x.permute(0, 2, 3, 1).contiguous() -> x.permute(0, 2, 3, 1)'
   - 'conv2d v2 solve: x.permute(0, 2, 3, 1).contiguous() -> x.permute(0, 2, 3, 1)'
 - why: Both K and the steps are multiples of 16, so no step begins at K - 1.
   changes:

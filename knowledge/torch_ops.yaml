@@ -112,6 +112,18 @@ rms_norm:
   tips:
     - Hold a row of up to 16,384 in registers, and load the weight before the sum.
 
+linear_cross_entropy:
+  signature: linear_cross_entropy(x, weight, target, reduction="mean" | "sum")
+  formula: cross_entropy((x @ weight.T).float(), target)
+  traffic: bound by its products, one forward and two backward
+  pattern: matmul
+  aliases: [fused_linear_cross_entropy]
+  pitfalls:
+    - The weight's gradient is a sum over the chunks of rows. Keep it in float32, as `torch.addmm(..., out_dtype=torch.float32)` does.
+    - A second backward pass needs what the forward pass has saved, so scale the gradients into new tensors.
+  tips:
+    - Make the gradients in the forward pass, which saves a product. Take thousands of rows at a time.
+
 cross_entropy:
   signature: cross_entropy(logits, target, ignore_index=-100, reduction="mean" | "sum" | "none")
   formula: log sum exp(logits) - logits[target]

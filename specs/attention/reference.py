@@ -3,28 +3,31 @@
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 SCORES_AT_ONCE = 2**26
 
 
 def reference(q, k, v, causal):
-    return scaled_dot_product_attention(q, k, v, is_causal=causal)
+    return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
 
 
-def weights_of(q, k, causal):
-    """Some queries at a time: in float64 on a GPU torch would hold all S x S scores, 128 GiB for the longest head."""
-    B, H, S, D = q.shape
-    places, step = torch.arange(S, device=q.device), max(SCORES_AT_ONCE // (B * H * S), 1)
-    for start in range(0, S, step):
-        rows = slice(start, start + step)
-        scores = (q[:, :, rows] * D**-0.5) @ k.mT
-        if causal:
-            scores.masked_fill_(places > places[rows, None], -torch.inf)
-        yield scores.softmax(-1)
+def attend(q, k, v, first, causal):
+    scores = (q * q.shape[3] ** -0.5) @ k.mT
+    if causal:
+        places = torch.arange(k.shape[2], device=q.device)
+        scores = scores.masked_fill(places > places[first : first + q.shape[2], None], -torch.inf)
+    return scores.softmax(-1) @ v
 
 
 def oracle(q, k, v, causal):
-    return torch.cat([weights @ v for weights in weights_of(q, k, causal)], 2)
+    """Some queries at a time: in float64 on a GPU torch would hold all S x S scores, 128 GiB for the longest head."""
+    B, H, S, _ = q.shape
+    k, v = (x.repeat_interleave(H // x.shape[1], 1) for x in (k, v))
+    if (step := max(SCORES_AT_ONCE // (B * H * S), 1)) >= S:
+        return attend(q, k, v, 0, causal)
+    pieces = [(q[:, :, first : first + step], k, v, first, causal) for first in range(0, S, step)]
+    return torch.cat([checkpoint(attend, *piece, use_reentrant=False) for piece in pieces], 2)
 
 
 def cudnn(q, k, v, causal):

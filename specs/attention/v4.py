@@ -107,7 +107,7 @@ def place_of(tile, H, S, CAUSAL: gl.constexpr):
 
 
 @gluon.jit
-def load_tiles(descs, rings, work, CAUSAL: gl.constexpr):
+def load_tiles(descs, rings, work, group, CAUSAL: gl.constexpr):
     """Loads in the order of use. Keys go from the last to the first, so that only the first step needs a mask."""
     q_desc, k_desc, v_desc = descs
     q_ring, k_ring, v_ring = rings
@@ -115,13 +115,13 @@ def load_tiles(descs, rings, work, CAUSAL: gl.constexpr):
     tile, queries, n = gl.program_id(0) * run, 0, 0
     while tile < tiles:
         b, h, top, steps = place_of(tile, H, S, CAUSAL)
-        fill(k_ring, n, k_desc, b, h, (steps - 1) * BLOCK)
+        fill(k_ring, n, k_desc, b, h // group, (steps - 1) * BLOCK)
         fill(q_ring, queries, q_desc, b, h, top)
         fill(q_ring, queries + 1, q_desc, b, h, top + ROWS)
         for step in range(1, steps):
-            fill(k_ring, n + step, k_desc, b, h, (steps - 1 - step) * BLOCK)
-            fill(v_ring, n + step - 1, v_desc, b, h, (steps - step) * BLOCK)
-        fill(v_ring, n + steps - 1, v_desc, b, h, 0)
+            fill(k_ring, n + step, k_desc, b, h // group, (steps - 1 - step) * BLOCK)
+            fill(v_ring, n + step - 1, v_desc, b, h // group, (steps - step) * BLOCK)
+        fill(v_ring, n + steps - 1, v_desc, b, h // group, 0)
         tile, queries, n = next_tile(tile, run), queries + 2, n + steps
 
 
@@ -210,8 +210,8 @@ def attend_rows(out_desc, outs, rings, turns, work, SIDE: gl.constexpr, CAUSAL: 
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["tiles", "run", "H", "S"])
-def attend(q_desc, k_desc, v_desc, out_desc, tiles, run, H, S, CAUSAL: gl.constexpr, IN_TURNS: gl.constexpr):
+@gluon.jit(do_not_specialize=["tiles", "run", "H", "S", "group"])
+def attend(q_desc, k_desc, v_desc, out_desc, tiles, run, H, S, group, CAUSAL: gl.constexpr, IN_TURNS: gl.constexpr):
     STAGES: gl.constexpr = 256 // q_desc.block_shape[3]  # 128 KiB of keys and values
     rings = new_ring(q_desc, 2, 1), new_ring(k_desc, STAGES, 2), new_ring(v_desc, STAGES, 2)
     outs, turns, work = new_buffers(out_desc, 2), new_barriers(2, 1), (tiles, run, H, S)
@@ -220,7 +220,7 @@ def attend(q_desc, k_desc, v_desc, out_desc, tiles, run, H, S, CAUSAL: gl.conste
         [
             (attend_rows, (out_desc, outs, rings, turns, work, 0, CAUSAL, IN_TURNS)),
             (attend_rows, (out_desc, outs, rings, turns, work, 1, CAUSAL, IN_TURNS)),
-            (load_tiles, ((q_desc, k_desc, v_desc), rings, work, CAUSAL)),
+            (load_tiles, ((q_desc, k_desc, v_desc), rings, work, group, CAUSAL)),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[232, 40],
@@ -228,12 +228,13 @@ def attend(q_desc, k_desc, v_desc, out_desc, tiles, run, H, S, CAUSAL: gl.conste
 
 
 @triton.jit(do_not_specialize=["S"])
-def attend_exactly(q_ptr, k_ptr, v_ptr, out_ptr, S, CAUSAL: tl.constexpr, D: tl.constexpr, TILE: tl.constexpr):
+def attend_exactly(q_ptr, k_ptr, v_ptr, out_ptr, S, group, CAUSAL: tl.constexpr, D: tl.constexpr, TILE: tl.constexpr):
     tiles = tl.cdiv(S, TILE)
     head = (tl.program_id(0) // tiles).to(tl.int64)
     top = tl.program_id(0) % tiles * TILE
     offs_m = top + tl.arange(0, TILE)[:, None]
     offs_d = head * S * D + tl.arange(0, D)[None, :]
+    offs_kv = head // group * S * D + tl.arange(0, D)[None, :]
     q = tl.load(q_ptr + offs_m * D + offs_d, offs_m < S, other=0.0)
 
     peak = tl.full((TILE,), float("-inf"), tl.float32)
@@ -241,8 +242,8 @@ def attend_exactly(q_ptr, k_ptr, v_ptr, out_ptr, S, CAUSAL: tl.constexpr, D: tl.
     total = tl.zeros((TILE, D), tl.float32)
     for start in range(0, top + 1 if CAUSAL else S, TILE):
         offs_n = start + tl.arange(0, TILE)
-        k = tl.load(k_ptr + offs_n[:, None] * D + offs_d, offs_n[:, None] < S, other=0.0)
-        v = tl.load(v_ptr + offs_n[:, None] * D + offs_d, offs_n[:, None] < S, other=0.0)
+        k = tl.load(k_ptr + offs_n[:, None] * D + offs_kv, offs_n[:, None] < S, other=0.0)
+        v = tl.load(v_ptr + offs_n[:, None] * D + offs_kv, offs_n[:, None] < S, other=0.0)
         seen = offs_n[None, :] <= offs_m if CAUSAL else offs_n[None, :] < S
         scores = tl.where(seen, tl.dot(q, k.T, input_precision="ieee"), float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
@@ -262,15 +263,15 @@ def tiles_of(x, rows):
 
 def solve(q, k, v, causal, config=None):
     B, H, S, D = q.shape
-    out = q.new_empty(q.shape)
+    out, group = q.new_empty(q.shape), H // k.shape[1]
     if q.dtype == torch.float32:
         inputs = [x.contiguous() for x in (q, k, v)]
-        attend_exactly[(B * H * triton.cdiv(S, 32),)](*inputs, out, S, causal, D, TILE=32, num_warps=8)
+        attend_exactly[(B * H * triton.cdiv(S, 32),)](*inputs, out, S, group, causal, D, TILE=32, num_warps=8)
         return out
     sms = torch.cuda.get_device_properties(q.device).multi_processor_count
     tiles = B * H * triton.cdiv(S, BLOCK.value)
     run = 2 if causal and tiles > sms else 1
     descs = tiles_of(q, ROWS), tiles_of(k, BLOCK), tiles_of(v, BLOCK), tiles_of(out, ROWS)
     in_turns = (config or CONFIGS[0])["in_turns"]
-    attend[(min(triton.cdiv(tiles, run), sms),)](*descs, tiles, run, H, S, causal, in_turns, num_warps=4)
+    attend[(min(triton.cdiv(tiles, run), sms),)](*descs, tiles, run, H, S, group, causal, in_turns, num_warps=4)
     return out

@@ -4,6 +4,7 @@ inputs:
   target: {shape: [M], values: {index: N}}
   ignore_index: {choice: [-100, -1, 0], keyword: true}
   reduction: {choice: [mean, sum, none], keyword: true}
+gradients: [logits]
 dtypes: [float32, float16, bfloat16]
 axes:
   M: {min: 0, max: 262144}
@@ -12,6 +13,7 @@ workloads:
   - {M: 8192, N: 50257, dtype: bfloat16}
   - {M: 4096, N: 128256, dtype: bfloat16}
   - {M: 32, N: 1000, dtype: bfloat16, weight: 0.1}
+  - {M: 262144, N: 128, dtype: bfloat16}
 baselines:
   liger: liger_kernel.transformers.functional.liger_cross_entropy
 versions:

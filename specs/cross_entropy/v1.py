@@ -29,7 +29,7 @@ def peak_and_total(logits_ptr, row_start, N, BLOCK_N: tl.constexpr):
 
 
 @triton.jit
-def row_loss(logits_ptr, target_ptr, loss_ptr, N, ignore_index, BLOCK_N: tl.constexpr):
+def row_loss(logits_ptr, target_ptr, loss_ptr, sums_ptr, N, ignore_index, BLOCK_N: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     target = tl.load(target_ptr + row)
     loss = 0.0
@@ -38,11 +38,14 @@ def row_loss(logits_ptr, target_ptr, loss_ptr, N, ignore_index, BLOCK_N: tl.cons
         picked = tl.load(logits_ptr + row * N + target, (target >= 0) & (target < N), other=float("nan"))
         peak, total = peak_and_total(logits_ptr, row * N, N, BLOCK_N)
         loss = tl.log(total) + (peak - picked.to(tl.float32))
+        if sums_ptr is not None:
+            tl.store(sums_ptr + 2 * row, peak)
+            tl.store(sums_ptr + 2 * row + 1, total)
     tl.store(loss_ptr + row, loss)
 
 
 @triton.jit
-def reduce_losses(loss_ptr, target_ptr, out_ptr, M, ignore_index, MEAN: tl.constexpr, BLOCK_M: tl.constexpr):
+def reduce_losses(loss_ptr, target_ptr, out_ptr, count_ptr, M, ignore_index, MEAN: tl.constexpr, BLOCK_M: tl.constexpr):
     total = tl.zeros([BLOCK_M], tl.float32)
     count = tl.zeros([BLOCK_M], tl.int32)
     for start in range(0, M, BLOCK_M):
@@ -50,16 +53,82 @@ def reduce_losses(loss_ptr, target_ptr, out_ptr, M, ignore_index, MEAN: tl.const
         total += tl.load(loss_ptr + offs_m, offs_m < M, other=0.0)
         count += tl.load(target_ptr + offs_m, offs_m < M, other=ignore_index) != ignore_index
     tl.store(out_ptr, tl.sum(total) / (tl.sum(count) if MEAN else 1))
+    if count_ptr is not None:
+        tl.store(count_ptr, tl.sum(count))
 
 
-def solve(logits, target, ignore_index, reduction):
+def forward(logits, target, ignore_index, reduction, sums=None, count=None):
+    """If they are given, it fills in each row's maximum and sum, and the number of rows that are not ignored."""
     M, N = logits.shape
     logits, target = logits.contiguous(), target.contiguous()
     loss = logits.new_empty(M, dtype=logits.dtype if reduction == "none" else torch.float32)
     block_n = min(max(triton.next_power_of_2(N), 512), 4096)
-    row_loss[(M,)](logits, target, loss, N, ignore_index, block_n, num_warps=block_n // 512)
+    row_loss[(M,)](logits, target, loss, sums, N, ignore_index, block_n, num_warps=block_n // 512)
     if reduction == "none":
         return loss
     out = logits.new_empty(())
-    reduce_losses[(1,)](loss, target, out, M, ignore_index, reduction == "mean", BLOCK_M=4096, num_warps=16)
+    reduce_losses[(1,)](loss, target, out, count, M, ignore_index, reduction == "mean", BLOCK_M=4096, num_warps=16)
     return out
+
+
+# The backward pass saves two numbers for each row, and makes the softmax again from the logits.
+# Traffic: one read of the logits and one write.
+
+
+@triton.jit
+def row_factors(row, target_ptr, sums_ptr, count_ptr, dy_ptr, stride_dy, ignore_index):
+    """Its target, whether it counts, its maximum, its sum, and its share of the upstream gradient."""
+    target = tl.load(target_ptr + row)
+    counts = target != ignore_index
+    peak, total = tl.load(sums_ptr + 2 * row, counts, 0.0), tl.load(sums_ptr + 2 * row + 1, counts, 1.0)
+    share = tl.load(dy_ptr + row * stride_dy).to(tl.float32)
+    if count_ptr is not None:
+        share /= tl.load(count_ptr)
+    return target, counts, peak, total, tl.where(counts, share, 0.0)
+
+
+@triton.jit
+def slope_of(logits, offs_n, factors):
+    target, _, peak, total, share = factors
+    return (tl.exp(logits.to(tl.float32) - peak) * (1 / total) - (offs_n == target)) * share
+
+
+@triton.jit
+def gradient(
+    logits_ptr, target_ptr, sums_ptr, count_ptr, dy_ptr, out_ptr, N, stride_dy, ignore_index, BLOCK_N: tl.constexpr
+):
+    row = tl.program_id(0).to(tl.int64)
+    factors = row_factors(row, target_ptr, sums_ptr, count_ptr, dy_ptr, stride_dy, ignore_index)
+    for start in range(0, N, BLOCK_N):
+        offs_n = start + tl.arange(0, BLOCK_N)
+        logits = tl.load(logits_ptr + row * N + offs_n, (offs_n < N) & factors[1], other=0.0)
+        tl.store(out_ptr + row * N + offs_n, slope_of(logits, offs_n, factors), offs_n < N)
+
+
+class CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, logits, target, ignore_index, reduction):
+        sums = logits.new_empty(len(logits), 2, dtype=torch.float32)
+        count = logits.new_empty((), dtype=torch.float32) if reduction == "mean" else None
+        loss = forward(logits, target, ignore_index, reduction, sums, count)
+        ctx.save_for_backward(logits, target, sums, count)
+        ctx.ignore_index = ignore_index
+        return loss
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, dy):
+        logits, target, sums, count = ctx.saved_tensors
+        (M, N), out = logits.shape, logits.new_empty(logits.shape)
+        block_n = min(max(triton.next_power_of_2(N), 512), 4096)
+        tensors, stride_dy = (
+            (logits.contiguous(), target.contiguous(), sums, count, dy, out),
+            dy.stride(0) if dy.ndim else 0,
+        )
+        gradient[(M,)](*tensors, N, stride_dy, ctx.ignore_index, block_n, num_warps=block_n // 512)
+        return out, None, None, None
+
+
+def solve(logits, target, ignore_index, reduction):
+    is_training = torch.is_grad_enabled() and logits.requires_grad
+    return (CrossEntropy.apply if is_training else forward)(logits, target, ignore_index, reduction)

@@ -35,6 +35,17 @@ def check(inputs, output, rerun):
     return None
 
 
+def check_gradients(inputs, output, upstream, gradients):
+    """The same mask as the output's. A zero in x does not tell whether it was kept."""
+    x, p, _ = inputs
+    found = gradients["x"]
+    if reason := scaling(upstream, p, found):
+        return f"gradient of x, taking the upstream gradient for x: {reason}"
+    if count := int((((found != 0) != (output != 0)) & (x != 0) & (upstream != 0)).sum()):
+        return f"gradient of x: {count} values are kept or dropped by another mask than the output's"
+    return None
+
+
 def scaling(x, p, output):
     """Two roundings are allowed, since torch rounds the factor too."""
     limits = torch.finfo(x.dtype)

@@ -3,6 +3,7 @@ inputs:
   x: {shape: ["...", N]}
   p: {choice: [0.1, 0.5, 0.9, 0.0, 1.0]}
   seed: {int: [0, 9223372036854775807]}
+gradients: [x]
 dtypes: [float32, float16, bfloat16]
 axes:
   N: {min: 0, max: 2147549184} # past 2^31

@@ -3,6 +3,7 @@ reference: torch.nn.functional.gelu
 inputs:
   x: {shape: ["...", N]}
   approximate: {choice: [none, tanh], keyword: true}
+gradients: [x]
 dtypes: [float32, float16, bfloat16]
 axes:
   N: {min: 0, max: 2147549184} # past 2^31

@@ -4,6 +4,7 @@ inputs:
   weight: {shape: [N]}
   bias: {shape: [N]}
   eps: {choice: [1.0e-5, 1.0e-2]}
+gradients: [x, weight, bias]
 dtypes: [float32, float16, bfloat16]
 axes:
   M: {min: 0, max: 262144}
@@ -14,6 +15,8 @@ workloads:
   - {M: 16384, N: 4096, dtype: bfloat16}
   - {M: 4096, N: 16384, dtype: bfloat16}
   - {M: 8, N: 768, dtype: bfloat16, weight: 0.1}
+  - {M: 262144, N: 128, dtype: bfloat16}
+  - {M: 16384, N: 3001, dtype: bfloat16}
 baselines:
   liger: liger_kernel.transformers.functional.liger_layer_norm
 versions:

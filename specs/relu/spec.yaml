@@ -2,6 +2,7 @@ op: relu
 reference: torch.relu
 inputs:
   x: {shape: ["...", N]}
+gradients: [x]
 dtypes: [float32, float16, bfloat16]
 axes:
   N: {min: 0, max: 2147549184} # past 2^31

@@ -3,14 +3,17 @@ inputs:
   x: {shape: [M, N]}
   weight: {shape: [N]}
   eps: {choice: [1.0e-6, 1.0e-2]}
+gradients: [x, weight]
 dtypes: [float32, float16, bfloat16]
 axes:
-  M: {min: 0, max: 262144}
+  M: {min: 0, max: 524288}
   N: {max: 262144}
 batch_axes: [M]
 workloads:
   - {M: 16384, N: 4096, dtype: bfloat16}
   - {M: 8, N: 4096, dtype: bfloat16, weight: 0.1}
+  - {M: 524288, N: 128, dtype: bfloat16}
+  - {M: 16384, N: 3001, dtype: bfloat16}
 baselines:
   liger: liger_kernel.transformers.functional.liger_rms_norm
 versions:

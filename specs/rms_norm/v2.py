@@ -4,6 +4,7 @@ The block grows with the row, and the warps with the block, so that a thread hol
 Traffic: one read and one write of x, and a second read of rows beyond LONGEST_ON_CHIP.
 """
 
+import torch
 import triton
 import triton.language as tl
 
@@ -40,7 +41,7 @@ def norm_on_chip(x_ptr, weight_ptr, out_ptr, N, eps, BLOCK_N: tl.constexpr):
     tl.store(out_ptr + row_start + offs_n, x * scale * load_block(weight_ptr, offs_n, N), offs_n < N)
 
 
-def solve(x, weight, eps):
+def forward(x, weight, eps):
     M, N = x.shape
     x, weight, out = x.contiguous(), weight.contiguous(), x.new_empty(M, N)
     if N > LONGEST_ON_CHIP:
@@ -49,3 +50,119 @@ def solve(x, weight, eps):
     block_n = max(triton.next_power_of_2(N), 512)
     norm_on_chip[(M,)](x, weight, out, N, eps, block_n, num_warps=min(block_n // 512, 16))
     return out
+
+
+# The backward pass holds a row of up to 8192 values in registers, so one kernel takes its sums and writes its gradient.
+# Its programs stay, and each adds up the weight's gradient over its rows. Longer rows take the kernels of v1.
+# Traffic: one read of x and of the upstream gradient, and one write.
+
+
+@triton.jit
+def row_sums(x_ptr, dy_ptr, weight_ptr, sums_ptr, N, eps, BLOCK_N: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    squares = tl.zeros([BLOCK_N], tl.float32)
+    products = tl.zeros([BLOCK_N], tl.float32)
+    for start in range(0, N, BLOCK_N):
+        offs_n = start + tl.arange(0, BLOCK_N)
+        x = load_block(x_ptr + row * N, offs_n, N)
+        squares += x * x
+        products += x * load_block(dy_ptr + row * N, offs_n, N) * load_block(weight_ptr, offs_n, N)
+    scale = tl.rsqrt(tl.sum(squares) / N + eps)
+    tl.store(sums_ptr + 2 * row, scale)
+    tl.store(sums_ptr + 2 * row + 1, tl.sum(products) / N * scale)
+
+
+@triton.jit
+def gradients_by_columns(x_ptr, dy_ptr, weight_ptr, sums_ptr, dx_ptr, parts_ptr, M, N, BLOCK_N: tl.constexpr):
+    offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    weight = load_block(weight_ptr, offs_n, N)
+    dweight = tl.zeros([BLOCK_N], tl.float32)
+    for row in range(tl.program_id(1), M, tl.num_programs(1)):
+        row_start = tl.cast(row, tl.int64) * N
+        scale, along = tl.load(sums_ptr + 2 * row), tl.load(sums_ptr + 2 * row + 1)
+        normal = load_block(x_ptr + row_start, offs_n, N) * scale
+        dy = load_block(dy_ptr + row_start, offs_n, N)
+        tl.store(dx_ptr + row_start + offs_n, (dy * weight - normal * along) * scale, offs_n < N)
+        dweight += dy * normal
+    tl.store(parts_ptr + tl.program_id(1) * N + offs_n, dweight, offs_n < N)
+
+
+def backward_by_columns(x, dy, weight, dx, eps, sms):
+    M, N = x.shape
+    block_n = min(max(triton.next_power_of_2(N), 512), 4096)
+    grid = triton.cdiv(N, block_n), min(M, triton.cdiv(4 * sms, triton.cdiv(N, block_n)))
+    sums, parts = x.new_empty(M, 2, dtype=torch.float32), x.new_empty(grid[1], N, dtype=torch.float32)
+    row_sums[(M,)](x, dy, weight, sums, N, eps, block_n, num_warps=block_n // 512)
+    gradients_by_columns[grid](x, dy, weight, sums, dx, parts, M, N, block_n, num_warps=block_n // 512)
+    return parts
+
+
+@triton.jit
+def gradients_on_chip(
+    x_ptr, dy_ptr, weight_ptr, dx_ptr, parts_ptr, M, N, eps, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+):
+    offs_n = tl.arange(0, BLOCK_N)[None, :]
+    weight = load_block(weight_ptr, offs_n, N)
+    dweight = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for top in range(tl.program_id(0) * BLOCK_M, M, tl.num_programs(0) * BLOCK_M):
+        offs_m = tl.cast(top, tl.int64) + tl.arange(0, BLOCK_M)[:, None]
+        inside = (offs_m < M) & (offs_n < N)
+        x = tl.load(x_ptr + offs_m * N + offs_n, inside, other=0.0).to(tl.float32)
+        dy = tl.load(dy_ptr + offs_m * N + offs_n, inside, other=0.0).to(tl.float32)
+        slope = dy * weight
+        scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / N + eps)
+        along = tl.sum(slope * x, 1, keep_dims=True) / N * scale
+        normal = x * scale
+        tl.store(dx_ptr + offs_m * N + offs_n, (slope - normal * along) * scale, inside)
+        dweight += tl.where(offs_m < M, dy * normal, 0.0)
+    tl.store(parts_ptr + tl.program_id(0) * N + offs_n, tl.sum(dweight, 0, keep_dims=True), offs_n < N)
+
+
+def backward_on_chip(x, dy, weight, dx, eps, sms):
+    M, N = x.shape
+    block_n = max(triton.next_power_of_2(N), 512)
+    block_m = 1
+    programs = min(triton.cdiv(M, block_m), sms * (8192 // block_n))
+    parts = x.new_empty(programs, N, dtype=torch.float32)
+    warps = block_m * block_n // 512
+    gradients_on_chip[(programs,)](x, dy, weight, dx, parts, M, N, eps, block_m, block_n, num_warps=warps)
+    return parts
+
+
+@triton.jit
+def add_up(parts_ptr, out_ptr, P, N, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr):
+    offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    total = tl.zeros([BLOCK_P, BLOCK_N], tl.float32)
+    for start in range(0, P, BLOCK_P):
+        offs_p = start + tl.arange(0, BLOCK_P)[:, None]
+        total += tl.load(parts_ptr + offs_p * N + offs_n, (offs_p < P) & (offs_n < N), other=0.0)
+    tl.store(out_ptr + offs_n, tl.sum(total, 0), offs_n < N)
+
+
+def summed(parts, dtype):
+    out = parts.new_empty(parts.shape[1:], dtype=dtype)
+    block_n = 32 if out.numel() <= 8192 else 512
+    add_up[(triton.cdiv(out.numel(), block_n),)](parts, out, len(parts), out.numel(), 4096 // block_n, block_n)
+    return out
+
+
+class RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, eps):
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return forward(x, weight, eps)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, dy):
+        x, weight = (saved.contiguous() for saved in ctx.saved_tensors)
+        dx, sms = torch.empty_like(x), torch.cuda.get_device_properties(x.device).multi_processor_count
+        launch = backward_on_chip if x.shape[1] <= 8192 else backward_by_columns
+        parts = launch(x, dy.contiguous(), weight, dx, ctx.eps, sms)
+        return dx, summed(parts, x.dtype), None
+
+
+def solve(x, weight, eps):
+    is_training = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    return (RMSNorm.apply if is_training else forward)(x, weight, eps)

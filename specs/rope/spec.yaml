@@ -4,6 +4,7 @@ inputs:
   k: {shape: [B, S, G, D]}
   cos: {shape: [S, D/2]}
   sin: {shape: [S, D/2]}
+gradients: [q, k]
 dtypes: [float32, float16, bfloat16]
 axes:
   S: {max: 131072}

@@ -5,6 +5,7 @@ only if it knows D/2 to be a multiple of 16.
 Traffic: one read and one write of q and of k. The angles are few, and come from the cache.
 """
 
+import torch
 import triton
 import triton.language as tl
 
@@ -33,6 +34,36 @@ def turn(x, cos, sin):
     return out
 
 
-def solve(q, k, cos, sin):
+def forward(q, k, cos, sin):
     cos, sin = cos.contiguous(), sin.contiguous()
     return turn(q, cos, sin), turn(k, cos, sin)
+
+
+# The backward pass turns the upstream gradients back, by the same angles with the sines negated.
+# Traffic: one read and one write of each upstream gradient.
+
+
+@triton.jit
+def negate(x_ptr, out_ptr, N, BLOCK: tl.constexpr):
+    offs = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out_ptr + offs, -tl.load(x_ptr + offs, offs < N).to(tl.float32), offs < N)
+
+
+class Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, q, k, cos, sin):
+        ctx.save_for_backward(cos, sin)
+        return forward(q, k, cos, sin)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, dq, dk):
+        cos, sin = ctx.saved_tensors
+        back = sin.new_empty(sin.shape)
+        negate[(triton.cdiv(sin.numel(), BLOCK),)](sin.contiguous(), back, sin.numel(), BLOCK)
+        return *forward(dq, dk, cos, back), None, None
+
+
+def solve(q, k, cos, sin):
+    is_training = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad)
+    return (Rope.apply if is_training else forward)(q, k, cos, sin)

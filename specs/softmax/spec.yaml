@@ -3,6 +3,7 @@ reference: torch.softmax
 inputs:
   x: {shape: [M, N], values: logits}
   dim: -1
+gradients: [x]
 dtypes: [float32, float16, bfloat16]
 axes:
   M: {min: 0, max: 1048576}
@@ -14,6 +15,8 @@ workloads:
   - {M: 2048, N: 32768, dtype: bfloat16}
   - {M: 512, N: 131072, dtype: bfloat16}
   - {M: 8, N: 1024, dtype: bfloat16, weight: 0.1}
+  - {M: 524288, N: 128, dtype: bfloat16}
+  - {M: 1024, N: 50257, dtype: bfloat16}
 baselines:
   liger: reference.py:liger
 versions:

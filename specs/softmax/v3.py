@@ -5,6 +5,7 @@ does not fit takes the two sweeps of v2.
 Traffic: one read and one write of x, and a second read of rows beyond LONGEST_ON_CHIP.
 """
 
+import torch
 import triton
 import triton.language as tl
 
@@ -50,7 +51,7 @@ def softmax_online(x_ptr, out_ptr, N, BLOCK_N: tl.constexpr):
         tl.store(out_ptr + offs_n, tl.exp(load_logits(x_ptr, offs_n, N) - peak) * scale, offs_n < N)
 
 
-def solve(x, dim):
+def forward(x, dim):
     M, N = x.shape
     x, out = x.contiguous(), x.new_empty(M, N)
     if N > LONGEST_ON_CHIP:
@@ -61,3 +62,63 @@ def solve(x, dim):
     warps = min(block_m * block_n // 512, 16)
     softmax_on_chip[(triton.cdiv(M, block_m),)](x, out, M, N, block_m, block_n, num_warps=warps)
     return out
+
+
+# The backward pass holds two rows in registers, so they may be half as long.
+# Traffic: one read of y and of dy, and one write; a second read of rows beyond 16384.
+
+
+@triton.jit
+def gradient_on_chip(y_ptr, dy_ptr, dx_ptr, M, N, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+    offs_m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    offs_n = tl.arange(0, BLOCK_N)[None, :]
+    offs = offs_m * N + offs_n
+    inside = (offs_m < M) & (offs_n < N)
+    y = tl.load(y_ptr + offs, inside, other=0.0).to(tl.float32)
+    dy = tl.load(dy_ptr + offs, inside, other=0.0).to(tl.float32)
+    tl.store(dx_ptr + offs, y * (dy - tl.sum(y * dy, 1, keep_dims=True)), inside)
+
+
+@triton.jit
+def gradient_sweeping(y_ptr, dy_ptr, dx_ptr, N, BLOCK_N: tl.constexpr):
+    row_start = tl.program_id(0).to(tl.int64) * N
+    lanes = tl.arange(0, BLOCK_N)
+    products = tl.zeros([BLOCK_N], tl.float32)
+    for start in range(0, N, BLOCK_N):
+        offs_n = start + lanes
+        y = tl.load(y_ptr + row_start + offs_n, offs_n < N, other=0.0).to(tl.float32)
+        products += y * tl.load(dy_ptr + row_start + offs_n, offs_n < N, other=0.0).to(tl.float32)
+    mean = tl.sum(products)
+
+    for start in range(0, N, BLOCK_N):
+        offs_n = (N - 1) // BLOCK_N * BLOCK_N - start + lanes
+        y = tl.load(y_ptr + row_start + offs_n, offs_n < N).to(tl.float32)
+        dy = tl.load(dy_ptr + row_start + offs_n, offs_n < N).to(tl.float32)
+        tl.store(dx_ptr + row_start + offs_n, y * (dy - mean), offs_n < N)
+
+
+class Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, dim):
+        y = forward(x, dim)
+        ctx.save_for_backward(y)
+        return y
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, dy):
+        (y,) = ctx.saved_tensors
+        (M, N), dy, dx = y.shape, dy.contiguous(), torch.empty_like(y)
+        if N > 16384:
+            gradient_sweeping[(M,)](y, dy, dx, N, BLOCK_N=8192, num_warps=16)
+            return dx, None
+        block_n = max(triton.next_power_of_2(N), 64)
+        block_m = max(SMALLEST_TILE // block_n, 1)
+        warps = min(block_m * block_n // 512, 16)
+        gradient_on_chip[(triton.cdiv(M, block_m),)](y, dy, dx, M, N, block_m, block_n, num_warps=warps)
+        return dx, None
+
+
+def solve(x, dim):
+    is_training = torch.is_grad_enabled() and x.requires_grad
+    return (Softmax.apply if is_training else forward)(x, dim)

@@ -185,3 +185,27 @@ def test_a_specs_path_refines_what_was_derived(tmp_path):
 def test_bad_input_gets_its_cause(reference, args, spec, cause):
     with pytest.raises(UsageError, match=cause):
         kernelmill.check(add, reference, args, spec=spec)
+
+
+class Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y, is_picky):
+        ctx.is_picky = is_picky
+        return add(x, y)
+
+    @staticmethod
+    def backward(ctx, upstream):
+        assert upstream.is_contiguous() or not ctx.is_picky
+        return upstream, upstream, None
+
+
+def test_an_example_that_requires_a_gradient_has_it_judged():
+    example, spec = (torch.randn(300, requires_grad=True), torch.randn(300)), {"axes": {"N": {"max": 300}}}
+    assert (
+        "with a backward pass"
+        in kernelmill.assert_correct(lambda x, y: Sum.apply(x, y, False), torch.add, example).reason
+    )
+    result = kernelmill.check(add, torch.add, example, spec=spec)
+    assert (result.verdict, result.failure.code, result.failure.input) == ("wrong", "forward-only", "x")
+    result = kernelmill.check(lambda x, y: Sum.apply(x, y, True), torch.add, example)
+    assert result.failure.code == "refused" and "from an upstream gradient" in result.reason

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from kernelmill.authoring import knowledge
-from kernelmill.authoring.scaffold import new_op
+from kernelmill.authoring.scaffold import from_catalogue, new_op
 from kernelmill.bundle import LIBRARY
 from kernelmill.failures import KINDS, Failure
 from kernelmill.workspace.plan import plan_workspace
@@ -65,3 +65,14 @@ def test_each_topic_that_a_failure_can_name_has_an_entry():
 @pytest.mark.parametrize("verdict", ["invalid", "crashed", "timeout", "wrong", "disqualified", "unsupported"])
 def test_every_rejection_names_a_topic(verdict):
     assert Failure(verdict, "for a reason that is new").topic() in knowledge.error_entries()
+
+
+def test_new_writes_a_backward_pass_only_when_asked(workspace, monkeypatch):
+    monkeypatch.chdir(workspace.root)
+    for name in knowledge.catalogue():
+        for gradients in False, True:
+            files, kernel = from_catalogue(name, gradients=gradients)
+            compile(kernel, name, "exec")
+            assert ("\ngradients:" in files["spec.yaml"], "def backward" in kernel) == (gradients, gradients), name
+    new_op("silu", gradients=True)
+    assert workspace.check("silu", "v1", "--quick")["reason"] is None

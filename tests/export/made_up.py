@@ -1,5 +1,6 @@
 """Records that say that all versions passed, so that a test can export without a run."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -36,22 +37,29 @@ def make_up(plan, name, times=(), configs=(), returns=1, throttled=None, scratch
     ENVIRONMENT.write(plan.environment)
     form = Returns(tensors=returns, is_sequence=returns > 1)
     op.snapshot.model_copy(update={"returns": form}).write(op.records["spec"])
-    BaselinesRecord(op=name, timings={"eager": timings("eager", 1000)}).write(op.records["baselines"])
+    peers = BaselinesRecord(op=name, timings={"eager": timings("eager", 1000)})
+    peers.model_copy(update={"backward": peers if op.spec.gradients else None}).write(op.records["baselines"])
+    both = [version.name for version in op.versions if op.spec.gradients and b"def backward" in version.read()]
     for at, version in enumerate(op.versions):
         passed = {"op": name, "version": version.name, "outcome": "passed"}
         chosen = configs.get(version.name, {})
+        timed = BenchmarkRecord(**passed, timings=timings(version.name, 100 - 10 * at), configs=chosen)
+        has_both = version.name in both
+        coverage = COVERAGE.model_copy(update={"backward": COVERAGE if has_both else None})
         for record in (
             WriteRecord(**passed, sha256=""),
             RunRecord(**passed),
-            ValidateRecord(**passed, coverage=COVERAGE, scratch=list(scratch)),
-            TuneRecord(**passed, tuning=Tuning(configs=[{}] * 8)),
-            BenchmarkRecord(**passed, timings=timings(version.name, 100 - 10 * at), configs=chosen),
+            ValidateRecord(**passed, coverage=coverage, scratch=list(scratch)),
+            TuneRecord(**passed, tuning=Tuning(configs=[{}] * 8, backward=Tuning(configs=[{}] * 8))),
+            timed.model_copy(update={"backward": timed if has_both else None}),
         ):
             if record.stage in version.records:
                 record.write(version.records[record.stage])
         version.records["write"].with_name("kernel.py").write_bytes(version.source.read_bytes())
     ranking = [version.name for version in op.versions]
-    SelectRecord(op=name, state="end", basis="time", best=ranking[0], ranking=ranking).write(op.records["select"])
+    choice = functools.partial(SelectRecord, op=name, state="end", basis="time")
+    backward = choice(best=both[0], ranking=both) if both else None
+    choice(best=ranking[0], ranking=ranking, backward=backward).write(op.records["select"])
 
 
 def selected(plan):

@@ -184,3 +184,67 @@ def test_grouped_matmul_compiles_in_every_dtype_and_at_any_size(folder, device):
             torch.testing.assert_close(weights.grad[0, :, 0], x[:3].sum(0), rtol=0.01, atol=0.01)
     """
     run_without_kernelmill(folder, script, device)
+
+
+TRAINING = """
+    import collections, functools, pytest, torch, triton, winners
+    from torch.utils.checkpoint import checkpoint
+    device = sys.argv[1]
+    launched, kind = collections.Counter(), type(triton.jit(torch.utils.checkpoint.noop_context_fn))
+    run = kind.run
+    kind.run = lambda kernel, *args, **kwargs: launched.update([kernel.__name__]) or run(kernel, *args, **kwargs)
+    def block(x, weight, head, target):
+        hidden = winners.swiglu(winners.rms_norm(x, weight, 1e-6), winners.softmax(x * 2, -1))
+        return winners.linear_cross_entropy(hidden, head, target, reduction="mean")
+    def gradients(function, mode="kernels", times=1):
+        winners.use(mode)
+        launched.clear()
+        torch.manual_seed(0)
+        leaves = [torch.randn(shape).to(device).requires_grad_() for shape in ([6, 32], [32], [40, 32])]
+        loss = function(*leaves, torch.tensor([3, 0, -100, 39, 7, 7], device=device))
+        for left in reversed(range(times)):
+            found = torch.autograd.grad(3 * loss, leaves, retain_graph=left > 0)
+        return [loss, *found]
+"""
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_gradients_come_from_the_kernels_also_when_compiled_or_checkpointed(folder, device):
+    script = """
+    wanted = gradients(block, "torch")
+    assert not launched
+    compiled = torch.compile(block, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    ways = {
+        (1, 1): [block, compiled],
+        (2, 1): [functools.partial(checkpoint, way, use_reentrant=False) for way in (block, compiled)],
+    }
+    for counts, functions in ways.items():
+        for function in functions:
+            torch.testing.assert_close(gradients(function), wanted, rtol=1e-4, atol=1e-5)
+            assert (launched["norm_on_chip"], launched["gradients_on_chip"]) == counts, launched
+            assert launched["scale"] == 2 and launched["gradients"] == launched["gradient_on_chip"] == 1
+    torch.testing.assert_close(gradients(block, times=2), wanted, rtol=1e-4, atol=1e-5)
+
+    x = torch.randn(4, 8, device=device, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.autograd.grad(winners.softmax(x, -1).square().sum(), x, create_graph=True)
+    with torch.no_grad(), torch.autograd.graph.saved_tensors_hooks(lambda _: pytest.fail("saved"), lambda _: None):
+        assert not winners.softmax(x, -1).requires_grad
+    angles = torch.randn(1, 2, device=device, requires_grad=True)
+    heads = torch.randn(1, 1, 1, 4, device=device)
+    assert "gradient of cos is needed" in winners.explain(winners.rope, heads, heads, angles, angles)
+    """
+    run_without_kernelmill(folder, TRAINING + script, device, TRITON_INTERPRET=str(int(device == "cpu")))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_under_autocast_the_kernels_give_what_torch_does(folder, device):
+    script = """
+    for function in block, torch.compile(block, fullgraph=True, backend="aot_eager"):
+        cast = torch.autocast(device, torch.float16)
+        wanted, found = gradients(cast(block), "torch"), gradients(cast(function))
+        torch.testing.assert_close(found, wanted, rtol=0.02, atol=0.02)
+        assert launched["row_loss"] == launched["gradients_on_chip"] == 1 and launched["scale"] == 2, launched
+        torch.compiler.reset()
+    """
+    run_without_kernelmill(folder, TRAINING + script, device, TRITON_INTERPRET=str(int(device == "cpu")))

@@ -4,6 +4,7 @@ import pytest
 
 from kernelmill.execution.devices.base import Budget
 from kernelmill.spec.kernel import Kernel
+from kernelmill.verify.cases.backward import with_backward
 from kernelmill.verify.cases.schedule import schedule
 from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.validator import Validator
@@ -24,6 +25,18 @@ def test_a_version_is_right_on_a_sample_and_compiles(version):
         cases = [*plan.generated[::-6], plan.workloads[0]]
         passed_calls = [Validator(harness, worker).judge(DrawnCase(harness, case)) for case in cases]
     assert sum(not passed.zeros_would_pass for passed in passed_calls) >= 5
+    with harness.kernel(kernel, "compile") as compiler:
+        assert harness.compile(compiler, harness.spec.workload_cases[0])
+
+
+@pytest.mark.parametrize("version", [name for name in VERSIONS if "def backward" in (SPECS / f"{name}.py").read_text()])
+def test_its_backward_pass_is_too(version):
+    op, name = version.split("/")
+    harness, kernel = harness_of(op).with_backward(), Kernel(f"{name}.py", (SPECS / f"{version}.py").read_bytes())
+    plan = with_backward(schedule(harness.spec, SAMPLE, seed=1), harness.spec, SAMPLE, [0], seed=1)
+    with harness.kernel(kernel) as worker:
+        cases = [*plan.generated[-1::-15], *plan.special[:2], plan.workloads[0]]
+        assert not all(Validator(harness, worker).judge(DrawnCase(harness, case)).zeros_would_pass for case in cases)
     with harness.kernel(kernel, "compile") as compiler:
         assert harness.compile(compiler, harness.spec.workload_cases[0])
 

@@ -86,3 +86,13 @@ def test_a_bias_that_underflow_gives_a_normalised_row_is_allowed():
     body = "t = x * y * z; t / t.sum(-1, keepdim=True)"
     harness = harness_for(inputs, body, {"M": 64, "N": 300}, ["float16"])
     assert first_objection(harness) is None
+
+
+@pytest.mark.parametrize("op", sorted({path.name for path in SPECS.iterdir()} - {"dropout", "fp8_rowwise_matmul"}))
+def test_torchs_own_backward_passes_for_the_librarys_op(op):
+    """Where its spec has no `gradients`, with those of every input that can have one. Torch has none for float8."""
+    spec = harness_of(op).spec
+    trained = spec.gradients or [name for name in spec.tensors if not spec.objection_to_gradient(name)]
+    harness = harness_of(op, gradients=trained).with_backward()
+    cases = cases_of(harness, every=6, budget=Budget(elements=2**13, volume=2**18, rows=40))
+    assert first_objection(harness, None, cases[::7] if REFERENCES < 100 else cases) is None

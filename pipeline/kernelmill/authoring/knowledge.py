@@ -122,6 +122,8 @@ def _render(template: str, spec: Spec, code: Mapping[str, str], **more: Any) -> 
 def without_backward(source: str) -> str:
     """Of a first version that has one."""
     forward, marker, _ = source.partition(BACKWARD_PASS)
+    if marker and not re.search(r"\btorch\.\w", forward):
+        forward = forward.replace("import torch\n", "")
     return forward.replace("def forward(", "def solve(").rstrip() + "\n" if marker else source
 
 

@@ -7,6 +7,7 @@ import statistics
 import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from kernelmill.errors import KernelFault, NothingToDifferentiate, OutOfTime, RefusedCase, SpecError
 from kernelmill.execution.worker.backward import RECIPE, UPSTREAM, forward_only
@@ -16,7 +17,16 @@ from kernelmill.spec.case import Backward, Case
 from kernelmill.spec.kernel import Kernel
 from kernelmill.spec.loader import spec_path
 from kernelmill.verify.cases.backward import with_backward
-from kernelmill.verify.cases.schedule import INT32_ELEMENTS, SMALL, other_paths, schedule, small_case, still_allowed
+from kernelmill.verify.cases.paths import on_rare_paths
+from kernelmill.verify.cases.schedule import (
+    INT32_ELEMENTS,
+    ORDINARY_ELEMENTS,
+    SMALL,
+    other_paths,
+    schedule,
+    small_case,
+    still_allowed,
+)
 from kernelmill.verify.cases.sizes import cost, fits, resized, scaled_down
 from kernelmill.verify.cases.values import NAN, UNUSED_NAN
 from kernelmill.verify.compile_ahead import compiling_ahead, spare_cores
@@ -30,13 +40,14 @@ Refusals = list[tuple[Case, KernelFault | SpecError]]
 
 _STRESS_EVERY = 10
 _FEWEST_FOR_A_BIAS = 8
+_GAPS = 1.25  # how much more room a huge case may take for the gaps between its rows
 _SANITIZED_CASES, _SANITIZED_ELEMENTS = 16, 2**18
 _COMPILED_ELEMENTS = 2**27  # a launcher may fill or copy tensors of this size on the CPU
 
 
 class Validation:
     def __init__(self, harness: Harness, kernel: Kernel, seed: int, kept: Sequence[Case] = ()) -> None:
-        self._harness, self._kernel = harness, kernel
+        self._harness, self._kernel, self._seed = harness, kernel, seed
         self._plan = schedule(harness.spec, harness.budget, seed)
         self._small = small_case(harness.spec, harness.budget)
         if self._small.backward:
@@ -112,6 +123,10 @@ class Validation:
             for case in plan.special:
                 self._judge(validator, case, repeated=False)
             workloads = {index: self._judge(validator, case, stressed=True) for index, case in plan.workloads.items()}
+            reached = [(call.case, call.kernels) for call in self._passed]
+            ordinary = replace(harness.budget, elements=min(harness.budget.elements, ORDINARY_ELEMENTS))
+            for case in on_rare_paths(harness.spec, reached, ordinary, self._seed):
+                self._judge(validator, case, repeated=False)
             if plan.extremes:
                 with harness.device.lock.roomy(), self._releasing(), worker_scope:
                     self._judge_extremes(validator)
@@ -211,14 +226,16 @@ class Validation:
                 self._not_covered.append(f"{harness.describe(case)}, for want of room or time")
 
     def _judge_in_chunks(self, validator: Validator, case: Case, batch_axes: list[str]) -> None:
-        """A gradient that is a sum over the chunks has no oracle, so its kernel only has to survive."""
-        spec = self._harness.spec
+        """On its other paths the kernel only has to survive, and so with a gradient that is a sum over the chunks."""
+        harness, spec = self._harness, self._harness.spec
         summed = [name for name in spec.gradients if not set(batch_axes) & set(spec.tensors[name].names)]
-        if case.backward and summed:
-            self.failing_case = case
-            validator.launch(case)
-            case = case.model_copy(update={"backward": Backward(frozen=summed)})
-        self._put(validator, case, batch_axes)
+        judged = case.model_copy(update={"backward": Backward(frozen=summed)}) if case.backward else case
+        self._put(validator, judged, batch_axes)
+        for other in other_paths(spec, case) if cost(spec, case).elements > INT32_ELEMENTS else ():
+            if other != judged and harness.blank_staging(other).size < _GAPS * harness.blank_staging(case).size:
+                self.failing_case = other
+                with self._excusing(other, self._refused):
+                    validator.launch(other)
 
     def _judge_tall(self, case: Case) -> None:
         """With each choice of scalars. Few kernels get through it, and one that does not is not at fault."""

@@ -33,6 +33,7 @@ class PassedCall:
     moved_bytes: int
     least_bytes: int
     launches: int
+    kernels: list[str]  # the Triton kernels among them
     arithmetic: list[str]  # what torch did for it, where that is no fault
 
 
@@ -77,6 +78,7 @@ class Validator:
             moved_bytes=first.reply.moved_bytes,
             least_bytes=drawn.outline.least_bytes,
             launches=first.reply.launches,
+            kernels=first.reply.kernels,
             arithmetic=first.reply.arithmetic,
         )
 

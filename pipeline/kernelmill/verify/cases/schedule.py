@@ -41,7 +41,7 @@ _CASES = 48
 _ALIGNED_CASES = 12
 _TELLING_SIZES = 5
 _MANY_ROWS = 65537
-_ORDINARY_ELEMENTS = 2**21  # more than this finds nothing that the workloads and the stated limits would not
+ORDINARY_ELEMENTS = 2**21  # more than this finds nothing that the workloads and the stated limits would not
 _BATCHES: tuple[list[int], ...] = ([], [3], [2, 3], [1, 2])
 _DRAWS = 24
 _MOST_REPLAYED = 32
@@ -81,7 +81,7 @@ def schedule(spec: Spec, budget: Budget, seed: int) -> Schedule:
 
     costs = [cost(spec, case) for case in spec.workload_cases]
     ordinary = Budget(
-        elements=min(budget.elements, _ORDINARY_ELEMENTS, max(need.elements for need in costs)),
+        elements=min(budget.elements, ORDINARY_ELEMENTS, max(need.elements for need in costs)),
         volume=min(budget.volume, max(need.volume for need in costs)),
         rows=budget.rows,
     )
@@ -120,7 +120,7 @@ def schedule(spec: Spec, budget: Budget, seed: int) -> Schedule:
     plan.generated = sorted(filter(None, drawn), key=lambda case: cost(spec, case).elements)
     plan.tall = _tall(spec, ordinary, rng)
     special = SpecialCases(
-        spec, replace(budget, elements=min(budget.elements, _ORDINARY_ELEMENTS)), small_case(spec, budget), rng
+        spec, replace(budget, elements=min(budget.elements, ORDINARY_ELEMENTS)), small_case(spec, budget), rng
     )
     plan.steps, plan.special = list(special.steps()), [*special.values(), *special.layouts()]
     return plan
@@ -151,15 +151,16 @@ def still_allowed(spec: Spec, kept: Sequence[Case], budget: Budget) -> list[Case
 
 
 def other_paths(spec: Spec, case: Case) -> Iterator[Case]:
-    """The case, and those of its size that may take other code: with another choice, or with gaps between the rows."""
+    """The case, and those of its size that may take other code: with another choice, or in another layout."""
     yield case
     for name, scalar in spec.varying.items():
         for level in scalar.levels if isinstance(scalar, Choice) else ():
             other = case.model_copy(update={"scalars": case.scalars | {name: level}})
             if other != case and not spec.objection(other):
                 yield other
-    if sliced := {name: "sliced" for name in spec.tensors if "sliced" in layouts_of(spec, name)}:
-        yield case.model_copy(update={"layouts": sliced})
+    for layout in "sliced", "transposed":
+        if layouts := {name: layout for name in spec.tensors if layout in layouts_of(spec, name)}:
+            yield case.model_copy(update={"layouts": layouts})
 
 
 def _leads(spec: Spec, budget: Budget, rng: random.Random) -> list[dict[str, int]]:

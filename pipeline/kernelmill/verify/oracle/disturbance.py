@@ -10,6 +10,7 @@ from kernelmill.verify.oracle.operators import Call, tensors_in
 
 _TF32_BITS = ~(2**42 - 1)  # of a float64; tensor cores cut the others off
 _FP8_CORES = 2.0**-10.5  # what Hopper's 13-bit running sum loses, as a share of the root of its terms' squares
+_SOFTMAXES = ("_softmax", "_safe_softmax")
 _LANES, _LONGEST_CHAIN = 32, 2**16  # the fewest that share a row's sum, and the most additions made one after another
 
 
@@ -37,6 +38,8 @@ class Disturbance:
     dither: float = 1.0
     hardware: Hardware = Hardware()
     seed: int = 0
+    has_backward: bool = False
+    _products: dict[int, tuple[torch.Tensor, int]] = field(default_factory=dict)  # by size: the last one's terms
     _generators: dict[torch.device, torch.Generator] = field(default_factory=dict)
 
     @property
@@ -71,9 +74,13 @@ class Disturbance:
 
     def result_of(self, call: Call) -> object:
         is_on_fp8_cores = self.gain and self.hardware.fp8_cores and call.role == "product"
+        if self.has_backward and call.name in ("mm", "bmm") and (self.noise or self.gain):
+            self._note_product(call)
         if not (self.noise or is_on_fp8_cores):
             return call()
         extra = _extra_sizes(call) if self.noise else []
+        if self.has_backward and call.name in _SOFTMAXES:  # a kernel may make it again from a saved logarithm
+            extra = [finite_sizes(call() * call.args[0])]
         squares = _on_floats(call, torch.square)[0] if is_on_fp8_cores else None
         result = call()
         for at, tensor in enumerate(tensors_in(result)):
@@ -85,6 +92,25 @@ class Disturbance:
                 size = size if squares is None else size + self.gain * _FP8_CORES * squares.sqrt()
                 parts.add_(size * self._normal(parts))
         return result
+
+    def error_of_row_sums(self, slopes: torch.Tensor, weights: torch.Tensor, dim: int) -> torch.Tensor | float:
+        """In the gradient of a softmax whose weights go into a matmul, as attention's do.
+
+        A kernel takes each row's sum of weights times slopes from the saved result of that matmul instead, so the
+        errors of the slopes do not cancel with those of the sum.
+        """
+        if slopes.numel() not in self._products:
+            return 0.0
+        sizes, terms = self._products[slopes.numel()]
+        rounding = torch.finfo(self.hardware.operands).eps / 2 / math.sqrt(terms) if self.hardware.operands else 0.0
+        errors = (self.noise + self.gain * rounding) * sizes.reshape(slopes.shape) * self._normal(slopes)
+        return weights * (weights * errors).sum(dim, keepdim=True)
+
+    def _note_product(self, call: Call) -> None:
+        (sizes,) = _on_floats(call, finite_sizes)
+        self._products = dict(list(self._products.items())[-1:]) | {
+            sizes.numel(): (sizes, max(call.args[0].shape[-1], 1))
+        }
 
     def _towards(self, held: torch.Tensor, rounded: torch.Tensor) -> torch.Tensor:
         return (held + self.gain * (rounded.double() / self.dither - held)).where(held.isfinite(), held)

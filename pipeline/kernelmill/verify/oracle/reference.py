@@ -90,6 +90,7 @@ class Reference:
         constants.rebind_finfo(self._module, sys.modules.get(getattr(self._function, "__module__", None) or ""))
         self._asked: constants.Asked = {}
         self._oracle = getattr(self._module, "oracle", None)
+        self._in_pieces = getattr(self._module, "in_pieces", None)
         self.has_oracle, self.has_check = bool(self._oracle), hasattr(self._module, "check")
         self._needs_memory = False
         self._forms: dict[str, dict[int, torch.Tensor]] = {}
@@ -168,7 +169,7 @@ class Reference:
                 run,
                 run.saving() if RECIPE in inputs else contextlib.nullcontext(),
             ):  # spelt out, attention shows its products
-                _, tensors = self._run(what, self._oracle or self._function, wide)
+                _, tensors = self._run(what, self._oracle or self._in_pieces or self._function, wide)
                 for at, wanted in enumerate(dtypes[: len(tensors)]):
                     tensors[at] = tensors[at].to(wanted) if is_float8(wanted) else tensors[at]
         except SpecError as error:

@@ -113,6 +113,7 @@ class Widening(TorchDispatchMode):
                 _mark_computed(rounded := self.disturbance.saved(saved.held))
             return saved if rounded is saved.held else Wide(rounded, saved.dtype)
 
+        self.disturbance.has_backward = True
         return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -122,9 +123,14 @@ class Widening(TorchDispatchMode):
             outer, self._is_in_steps = self._is_in_steps, True
             try:
                 with self:
-                    return steps(*call.args, **call.kwargs)
+                    result = steps(*call.args, **call.kwargs)
             finally:
                 self._is_in_steps = outer
+            if call.name == "_softmax_backward_data" and _is_computed(slopes := self.held(call.args[0])):
+                self.held(result).sub_(
+                    self.disturbance.error_of_row_sums(slopes, self.held(call.args[1]), call.args[2])
+                )
+            return result
         if call.name == "copy" and call.args[0].dtype != call.args[1].dtype:
             cast = {"dtype": call.args[0].dtype}
             call.args[1] = self.__torch_dispatch__(torch.ops.aten._to_copy.default, types, call.args[1:2], cast)

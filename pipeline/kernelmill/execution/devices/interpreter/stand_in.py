@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -163,8 +164,25 @@ def install(capability: int = CAPABILITY) -> None:
     for name in "Stream", "stream", "current_stream", "CUDAGraph":
         setattr(torch.cuda, name, functools.partial(_refuse, name))
     around(DeviceContext, "__init__")(lambda original, mode, device: original(mode, _on_cpu(device)))  # it acts last
+    _add_wide_products()
     bridge_callbacks(_CpuForCuda)
     _CpuForCuda().__enter__()
+
+
+@functools.cache
+def _add_wide_products() -> torch.library.Library:
+    """`torch.mm(a, b, out_dtype=torch.float32)` and its like, which torch has only for a GPU."""
+    library = torch.library.Library("aten", "IMPL")
+
+    def product(name: str, *args: Any, out: torch.Tensor | None = None, **factors: Any) -> Any:
+        *operands, dtype = args
+        result = getattr(torch, name)(*(operand.to(dtype) for operand in operands), **factors)
+        return result if out is None else out.resize_(result.shape).copy_(result)
+
+    for name, overload in itertools.product(("mm", "addmm", "bmm", "baddbmm"), ("dtype", "dtype_out")):
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}.{overload}", "CPU"):
+            library.impl(f"{name}.{overload}", functools.partial(product, name), "CPU")
+    return library
 
 
 def become(target: str, processors: int, shared_bytes: int, threads: int, warp_size: int, **_: Any) -> None:

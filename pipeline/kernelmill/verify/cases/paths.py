@@ -1,0 +1,39 @@
+"""More cases for a kernel that its launcher seldom chooses, as a fast path for aligned sizes is."""
+
+import random
+from collections.abc import Iterator, Sequence
+
+from kernelmill.execution.devices.base import Budget
+from kernelmill.spec.case import Case
+from kernelmill.spec.model import Spec
+from kernelmill.spec.words import BYTES_OF
+from kernelmill.verify.cases.ranges import ranges_of
+from kernelmill.verify.cases.sizes import cost, fits, resized
+
+_SELDOM = 0.2  # of the cases
+_MOST_KERNELS = 3
+_FACTORS = (64, 16, 4, 2)
+
+
+def on_rare_paths(spec: Spec, reached: Sequence[tuple[Case, list[str]]], budget: Budget, seed: int) -> Iterator[Case]:
+    """`reached` has the kernels that each case has launched. The new cases keep the alignment of one of those."""
+    rng, names = random.Random(seed), sorted({name for _, kernels in reached for name in kernels})
+    cases = [[case for case, kernels in reached if name in kernels and fits(spec, case, budget)] for name in names]
+    rare = sorted((some for some in cases if 0 < len(some) < _SELDOM * len(reached)), key=len)
+    bases = {repr(base): base for base in (min(some, key=lambda case: cost(spec, case).volume) for some in rare)}
+    for base in list(bases.values())[:_MOST_KERNELS]:
+        for case in _around(spec, base.model_copy(update={"ranges": {}}), budget):
+            yield case.model_copy(update={"seed": rng.getrandbits(62)})
+
+
+def _around(spec: Spec, base: Case, budget: Budget) -> Iterator[Case]:
+    """Large values show an overflow, and a long axis in the finest dtype of that width a coarse sum."""
+    alike = [dtype for dtype in spec.dtypes if BYTES_OF[dtype] == BYTES_OF[base.dtype]]
+    large = {name: "large" for name, tensor in spec.tensors.items() if "large" in ranges_of(tensor)}
+    for dtype in alike:
+        yield base.model_copy(update={"dtype": dtype, "ranges": large})
+    finest = base.model_copy(update={"dtype": "float16" if "float16" in alike else base.dtype})
+    yield finest
+    for axis, size in base.axes.items():
+        longer = (resized(finest, {axis: size * by}) for by in _FACTORS if 0 < size * by <= spec.largest(axis))
+        yield from [case for case in longer if fits(spec, case, budget)][:1]
