@@ -187,12 +187,16 @@ def test_grouped_matmul_compiles_in_every_dtype_and_at_any_size(folder, device):
 
 
 TRAINING = """
-    import collections, functools, pytest, torch, triton, winners
+    import collections, functools, pytest, torch, triton, types, winners
     from torch.utils.checkpoint import checkpoint
     device = sys.argv[1]
     launched, kind = collections.Counter(), type(triton.jit(torch.utils.checkpoint.noop_context_fn))
     run = kind.run
     kind.run = lambda kernel, *args, **kwargs: launched.update([kernel.__name__]) or run(kernel, *args, **kwargs)
+    if device == "cpu":  # torch has these only for a GPU
+        torch.cuda.get_device_properties = lambda _: types.SimpleNamespace(multi_processor_count=2)
+        aten = torch.library.Library("aten", "IMPL")
+        aten.impl("mm.dtype_out", lambda a, b, dtype, out: out.copy_(a.to(dtype) @ b.to(dtype)), "CPU")
     def block(x, weight, head, target):
         hidden = winners.swiglu(winners.rms_norm(x, weight, 1e-6), winners.softmax(x * 2, -1))
         return winners.linear_cross_entropy(hidden, head, target, reduction="mean")

@@ -8,7 +8,7 @@ from kernelmill.spec.case import Case
 from kernelmill.spec.model import Spec
 from kernelmill.spec.words import BYTES_OF
 from kernelmill.verify.cases.ranges import ranges_of
-from kernelmill.verify.cases.sizes import cost, fits, resized
+from kernelmill.verify.cases.sizes import cost, fits, resized, widest_dtype
 
 _SELDOM = 0.2  # of the cases
 _MOST_KERNELS = 3
@@ -34,6 +34,8 @@ def _around(spec: Spec, base: Case, budget: Budget) -> Iterator[Case]:
         yield base.model_copy(update={"dtype": dtype, "ranges": large})
     finest = base.model_copy(update={"dtype": "float16" if "float16" in alike else base.dtype})
     yield finest
+    shifted = {name: "shifted" for name, tensor in list(spec.tensors.items())[:1] if "shifted" in ranges_of(tensor)}
+    yield base.model_copy(update={"dtype": widest_dtype(spec), "ranges": shifted})
     for axis, size in base.axes.items():
         longer = (resized(finest, {axis: size * by}) for by in _FACTORS if 0 < size * by <= spec.largest(axis))
         yield from [case for case in longer if fits(spec, case, budget)][:1]

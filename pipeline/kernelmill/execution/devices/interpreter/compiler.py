@@ -1,5 +1,6 @@
 """Compiles the kernels that a launcher would launch, with no GPU and without running them."""
 
+import contextlib
 import inspect
 import re
 import subprocess
@@ -8,7 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
@@ -16,6 +20,7 @@ from kernelmill.execution.devices.interpreter import stand_in
 from kernelmill.execution.devices.patching import Hook, around
 from kernelmill.records.measurement import Chip, CompiledKernel
 
+_PRODUCTS = {"_scaled_mm", "addmm", "baddbmm", "bmm", "convolution", "convolution_backward", "linear", "matmul", "mm"}
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
@@ -25,6 +30,22 @@ class Launch:
     kernel: Any  # what that was compiled to
     grid: tuple[int, ...]
     arguments: dict[str, Any]
+
+
+class _NoProducts(TorchDispatchMode):
+    """A launcher may leave its matmuls to torch. At a workload's size they would take the CPU minutes, for nothing."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch._library.custom_ops._maybe_get_opdef(func):  # its body may have some
+            with self:
+                return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+        if func.overloadpacket.__name__.removesuffix("_") not in _PRODUCTS:
+            return func(*args, **kwargs)
+        if func._schema.is_mutable:
+            return kwargs.get("out", args[0])
+        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
+        return tree_map_only(torch.Tensor, lambda blank: torch.empty_like(blank, device="cpu"), func(*args, **kwargs))
 
 
 class Compiler:
@@ -51,7 +72,8 @@ class Compiler:
     def launches_of(self, call: Callable[[], object], *, has_values: bool = False) -> list[Launch]:
         self._launches = []
         try:
-            call()
+            with contextlib.nullcontext() if has_values else _NoProducts():
+                call()
         except triton.TritonError:
             raise
         except Exception as error:
