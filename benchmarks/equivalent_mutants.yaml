@@ -1,4 +1,5 @@
-# Mutants that compute the same as their original on every input that the spec allows.
+# Mutants that compute the same as their original on every input that the spec allows; and, by how their names
+# begin, those in code that only a GPU reaches.
 - why: Only one operand's padding changes. Along K it meets the other operand's zeros, so each such product is still 0;
     along M and N it reaches only results that the store masks.
   changes:
@@ -90,3 +91,7 @@
 - why: Lane G reads the last end as its start. Its own end is 0, so it has no tiles, and it comes after every lane that has.
   changes:
   - 'grouped_matmul v3 find_rows: groups < G -> groups <= G #2'
+- why: It is part of a Gluon kernel, which the interpreter cannot run.
+  only_on_a_gpu:
+  - 'linear_relu v4 multiply_rows:'
+  - 'linear_relu v4 load_tiles:'

@@ -1,6 +1,7 @@
 """Measures the judge on the library in specs/. Run it from the checkout; it uses the GPU if there is one.
 
     python benchmarks/judge_rates.py mutants    how many kernels with one injected fault it rejects
+    python benchmarks/judge_rates.py backward   the same, with the fault in a backward pass
     python benchmarks/judge_rates.py seeds      whether it ever rejects an unchanged kernel
 
 Each kernel is judged by itself, without the cases that others have failed.
@@ -23,6 +24,7 @@ import yaml
 from mutation import mutants_of
 from tabulate import tabulate
 
+from kernelmill.authoring.knowledge import BACKWARD_PASS
 from kernelmill.engine.tasks.environment import probe_environment
 from kernelmill.errors import KernelFault
 from kernelmill.execution.host import find_gpu
@@ -45,6 +47,7 @@ class Task:
     seed: int
     kind: str = ""
     change: str = ""
+    is_backward: bool = False  # so its forward pass needs no judging
 
 
 Result = tuple[Task, str, float]  # with what `examine` returns
@@ -63,11 +66,16 @@ def examine(environment: EnvironmentRecord, task: Task) -> tuple[str, float]:
     """The verdict with its reason, and the share of the tolerance that a passing kernel used."""
     harness = Harness(environment, library().ops[task.op].snapshot)
     kernel = Kernel(f"{task.version}.py", task.source)
+
+    def validate() -> float:
+        used = 0.0 if task.is_backward else Validation(harness, kernel, task.seed).run().tolerance_used
+        if harness.spec.gradients and harness.has_backward(kernel):
+            used = max(used, Validation(harness.with_backward(), kernel, task.seed).run().tolerance_used)
+        return used
+
     try:
         with contextlib.redirect_stdout(None):
-            return "passed", retrying_alone(
-                harness, lambda: Validation(harness, kernel, task.seed).run()
-            ).tolerance_used
+            return "passed", retrying_alone(harness, validate)
     except KernelFault as fault:
         return f"{fault.verdict}. {fault.reason}", 0.0
     finally:
@@ -75,16 +83,17 @@ def examine(environment: EnvironmentRecord, task: Task) -> tuple[str, float]:
         harness.device.release_memory()
 
 
-def mutant_tasks(ops: list[OpPlan], count: int, seed: int) -> list[Task]:
+def mutant_tasks(ops: list[OpPlan], count: int, seed: int, *, backward: bool = False) -> list[Task]:
     """A change to a function that several versions of an op share is made once, in the last of them."""
     rng, tasks = random.Random(seed), {}
     for op in ops:
         for version in op.versions:
-            for mutant in mutants_of(version.source.read_text()):
-                place = version.name if mutant.name.startswith("solve") else ""
-                task = Task(
-                    op.name, version.name, mutant.source.encode(), rng.getrandbits(48), mutant.kind, mutant.name
-                )
+            source = version.source.read_text()
+            forward_lines = source.partition(BACKWARD_PASS)[0].count("\n")
+            for mutant in (each for each in mutants_of(source) if (each.line > forward_lines) == backward):
+                is_launcher = mutant.name.startswith(("solve", "forward")) or mutant.name[0].isupper()
+                place, code = version.name if is_launcher else "", mutant.source.encode()
+                task = Task(op.name, version.name, code, rng.getrandbits(48), mutant.kind, mutant.name, backward)
                 tasks[op.name, place, mutant.name] = task
     return rng.sample(list(tasks.values()), min(count, len(tasks)))
 
@@ -109,22 +118,25 @@ def without_unsupported(results: list[Result], judge: Callable[[Task], tuple[str
 
 
 def report_mutants(results: list[Result]) -> bool:
-    proofs = {change: entry["why"] for entry in yaml.safe_load(EQUIVALENTS.read_text()) for change in entry["changes"]}
+    entries = yaml.safe_load(EQUIVALENTS.read_text())
+    proofs = {change for entry in entries for change in entry.get("changes", ())}
+    unreached = () if find_gpu() else tuple(start for entry in entries for start in entry.get("only_on_a_gpu", ()))
     tally: Counter[tuple[str, str]] = Counter()
     for task, verdict, _ in results:
         name = f"{task.op} {task.version} {task.change}"
         caught = verdict != "passed" and not verdict.startswith("unsupported")
         outcome = "rejected" if caught else "equivalent" if name in proofs else "survived"
+        outcome = "needs a GPU" if outcome == "survived" and name.startswith(unreached) else outcome
         tally.update([(task.kind, outcome), ("all", outcome)])
         if not caught:
             print(f"{outcome}: {name}")
         elif name in proofs:
             print(f"rejected, though listed as equivalent: {name}: {verdict}")
-    outcomes = ["rejected", "survived", "equivalent"]
+    outcomes = ["rejected", "survived", "equivalent", "needs a GPU"]
     kinds = [*sorted({task.kind for task, _, _ in results}), "all"]
     print(tabulate([[kind, *(tally[kind, outcome] for outcome in outcomes)] for kind in kinds], ["fault", *outcomes]))
     rate = tally["all", "rejected"] / (tally["all", "rejected"] + tally["all", "survived"])
-    print(f"{rate:.1%} of the mutants that are not equivalent were rejected")
+    print(f"{rate:.1%} of the mutants that are not set apart were rejected")
     return rate >= 0.99
 
 
@@ -141,7 +153,7 @@ def report_seeds(results: list[Result]) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["mutants", "seeds"])
+    parser.add_argument("what", choices=["mutants", "backward", "seeds"])
     parser.add_argument("--ops", nargs="+", choices=library().ops, default=list(library().ops), metavar="OP")
     parser.add_argument("--count", type=int, help="mutants to draw (all), or seeds for each kernel (20)")
     parser.add_argument("--seed", type=int, default=0)
@@ -149,10 +161,12 @@ def main() -> int:
     parser.add_argument("--log", type=Path, default=Path(os.devnull), help="write every verdict there")
     parser.add_argument("--survivors-of", type=Path, metavar="LOG", help="only the mutants that passed in that log")
     args = parser.parse_args()
-    is_mutants = args.what == "mutants"
+    is_mutants = args.what != "seeds"
     ops = [library().ops[name] for name in args.ops]
-    make_tasks, count = (mutant_tasks, sys.maxsize) if is_mutants else (seed_tasks, 20)
-    tasks = make_tasks(ops, args.count or count, args.seed)
+    if is_mutants:
+        tasks = mutant_tasks(ops, args.count or sys.maxsize, args.seed, backward=args.what == "backward")
+    else:
+        tasks = seed_tasks(ops, args.count or 20, args.seed)
     if args.survivors_of:
         rows = [line.split("\t") for line in args.survivors_of.read_text().splitlines()]
         passed = {tuple(row[:3]) for row in rows if row[4] == "passed"}

@@ -14,20 +14,22 @@ class Mutant:
     kind: str
     name: str  # `function: before -> after`, with a number where a function has that change more than once
     source: str
+    line: int
 
 
 def mutants_of(source: str) -> Iterator[Mutant]:
     seen: dict[str, int] = {}
     for function in ast.parse(source).body:
-        if not isinstance(function, ast.FunctionDef):
+        if not isinstance(function, ast.FunctionDef | ast.ClassDef):
             continue
-        names = {argument.arg for argument in function.args.args}
+        names = {node.arg for node in ast.walk(function) if isinstance(node, ast.arg)}
         nodes = [node for node in ast.walk(function) if isinstance(node, ast.expr | ast.stmt)]
         for node in sorted(nodes, key=lambda node: (node.lineno, node.col_offset)):
             for kind, code in _in_kernel(node, names) if function.decorator_list else _in_launcher(node):
                 name = f"{function.name}: {ast.unparse(node)} -> {code}"
                 seen[name] = seen.get(name, 0) + 1
-                yield Mutant(kind, name + (f" #{seen[name]}" if seen[name] > 1 else ""), _spliced(source, node, code))
+                number = f" #{seen[name]}" if seen[name] > 1 else ""
+                yield Mutant(kind, name + number, _spliced(source, node, code), node.lineno)
 
 
 def _in_launcher(node: ast.AST) -> Iterator[Change]:

@@ -32,7 +32,7 @@ TORCH = SimpleNamespace(
     rms_norm=lambda x, weight, eps: F.rms_norm(x, weight.shape, weight, eps),
     matmul=torch.matmul,
     rope=lambda q, k, cos, sin: (turn(q, cos, sin), turn(k, cos, sin)),
-    attention=lambda q, k, v, causal: F.scaled_dot_product_attention(q, k, v, is_causal=causal),
+    attention=lambda q, k, v, causal: F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True),
     swiglu=lambda gate, up: F.silu(gate) * up,
     vector_add=torch.add,
 )
@@ -49,7 +49,6 @@ def block(ops: Any, x: Tensor, w: dict[str, Tensor]) -> Tensor:
     normed = ops.rms_norm(rows, w["attention_norm"], EPS)
     q, k, v = (ops.matmul(normed, w[name]).view(batch, tokens, -1, head) for name in "qkv")
     q, k = ops.rope(q, k, w["cos"], w["sin"])
-    k, v = (shared.repeat_interleave(q.shape[2] // shared.shape[2], 2) for shared in (k, v))
     mixed = ops.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), True)
     rows = added(ops.matmul(mixed.transpose(1, 2).reshape(-1, width), w["out"]))
     normed = ops.rms_norm(rows, w["mlp_norm"], EPS)

@@ -82,7 +82,14 @@ def test_the_llama_block_is_right(folder):
     sizes = ["--tokens=48", "--heads=2", "--kv-heads=1", "--head=64", "--hidden=96"]
     example = CHECKOUT / "examples" / "llama_block.py"
     printed = run_without_kernelmill(folder, script, example, "winners", "--check-only", *sizes)
-    assert "attention [1, 2, 48, 64] [1, 2, 48, 64]: " in printed and "Relative error" in printed
+    assert "attention [1, 2, 48, 64] [1, 1, 48, 64]: " in printed and "Relative error" in printed
+
+
+def test_the_training_example_runs(folder):
+    script = (
+        f"import runpy\nsys.path.append({str(CHECKOUT / 'examples')!r})\nrunpy.run_module('train', run_name='__main__')"
+    )
+    assert "exported ops" in run_without_kernelmill(folder, script, "winners", "--steps=2", "--tokens=8")
 
 
 def test_the_readme_names_the_workloads_as_the_specs_do(folder):
