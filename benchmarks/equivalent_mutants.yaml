@@ -95,3 +95,11 @@
   only_on_a_gpu:
   - 'linear_relu v4 multiply_rows:'
   - 'linear_relu v4 load_tiles:'
+  - 'linear_relu v4 rounded_relu:'
+  - 'linear_relu v4 halves:'
+  - 'linear_relu v4 store_half:'
+  - 'linear_relu v4 start_product:'
+  - 'linear_relu v4 finish_product:'
+  - 'linear_relu v4 new_barriers:'
+  - 'linear_relu v4 new_buffers:'
+  - 'linear_relu v4 linear_relu_deferred:'

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from kernelmill.errors import KernelFault, SpecError
+from kernelmill.execution.worker.backward import UPSTREAM
 from kernelmill.spec.model import Spec
 from verify.in_torch import cases_of, first_objection, harness_for
 
@@ -146,3 +147,13 @@ def test_a_spec_names_only_inputs_that_can_have_a_gradient(gradients, words):
 def test_a_check_needs_one_for_the_gradients_beside_it():
     with pytest.raises(SpecError, match="define check_gradients"):
         harness_for(ROWS, "x * w", {"M": 8, "N": 9}, extra="def check(*_): pass", gradients=["x"])
+
+
+def test_a_row_of_one_value_may_be_rounded_to_either_neighbour():
+    """Each row of v's gradient is one sum of rounded weights, if the upstream gradient is one number."""
+    body = "(q @ k.mT / 4).float().softmax(-1).to(v.dtype) @ v"
+    heads = HEADS | {"v": {"shape": ["H", "S", 64]}}
+    harness = harness_for(heads, body, {"H": 128, "S": 65}, ["float16"], gradients=["v"]).with_backward()
+    changes = {"ranges": {"k": "small", UPSTREAM: "shifted"}, "layouts": {UPSTREAM: "expanded"}}
+    cases = [harness.spec.workload_cases[0].model_copy(update=changes | {"seed": seed}) for seed in range(2)]
+    assert first_objection(harness, Flash.apply, cases) is None

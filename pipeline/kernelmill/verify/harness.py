@@ -26,7 +26,7 @@ from kernelmill.spec.inputs import DType
 from kernelmill.spec.kernel import Kernel
 from kernelmill.spec.model import REFERENCE_FILE, BackwardSpec
 from kernelmill.verify.cases.schedule import small_case
-from kernelmill.verify.cases.sizes import cost, scaled_down
+from kernelmill.verify.cases.sizes import cost, is_row_wise, scaled_down
 from kernelmill.verify.cases.wording import in_words
 from kernelmill.verify.memory import Exchange, Staging, lay_out
 from kernelmill.verify.oracle.chunks import separable_axes
@@ -66,8 +66,13 @@ class Harness:
 
     @property
     def budget(self) -> Budget:
-        budget, is_halved = self.device.budget, isinstance(self.spec, BackwardSpec) and self.device.compiles
-        return replace(budget, elements=budget.elements / 2) if is_halved else budget
+        """With a backward pass the oracle needs more of a GPU's memory, and the interpreter more time for products."""
+        budget = self.device.budget
+        if not isinstance(self.spec, BackwardSpec):
+            return budget
+        if self.device.compiles:
+            return replace(budget, elements=budget.elements / 2)
+        return budget if is_row_wise(self.spec) else replace(budget, volume=budget.volume / 2, rows=budget.rows / 4)
 
     def with_backward(self) -> "Harness":
         """The same, where each workload and the example have a backward pass."""

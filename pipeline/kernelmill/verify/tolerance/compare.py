@@ -134,7 +134,8 @@ class Tally:
         # Counted from the correctly rounded result, whose own error need not average out.
         drift = (found - rounded).where(counts, 0.0)
         # Beside a tie either neighbour is the rounding of a right value, and a row may hold just that value.
-        is_tie = error <= drift.abs() / 2 + NOISE_LIMIT * expected.noise
+        near = NOISE_LIMIT * expected.noise + SHARED_LIMIT * expected.shared_in_row * expected.spread
+        is_tie = error <= drift.abs() / 2 + near
         drift = drift.where(~is_tie, error.minimum(drift.abs()).copysign(drift))
         mean = (error / expected.mean_allowance()).where(counts, 0.0)
         bias, signed = (
