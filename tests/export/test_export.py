@@ -133,7 +133,7 @@ def test_gradients_and_tangents_are_torchs(ops):
         dual = forward_ad.make_dual(x.detach(), x.detach())
         assert forward_ad.unpack_dual(ops.add(dual, dual)).tangent.unique() == 2
     with torch.autocast("cpu"):
-        assert ops.explain(ops.add, x.detach(), x.detach()) == "torch: autocast is on"
+        assert ops.explain(ops.add, x.detach(), x.detach()) == "v1"  # it does nothing to a sum
 
 
 def test_an_op_that_changes_its_input_keeps_to_its_relations_and_layouts(ops):

@@ -53,7 +53,7 @@ def outer_axes(spec: Spec) -> list[str]:
 
 
 def _is_list(tensor: TensorInput) -> bool:
-    return len(tensor.shape) == 1 and tensor.dtype in ("int32", "int64")
+    return len(tensor.shape) == 1 and tensor.fixed_dtype in ("int32", "int64")
 
 
 def pixel_axes(spec: Spec) -> list[str]:
