@@ -72,7 +72,7 @@ def ops(exported):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(exported[0])
         package = importlib.import_module("my_ops")
-        patch.setattr(package._runtime.dispatch.Operator, "_check_device", lambda *_: None)
+        patch.setattr(package._runtime.choice.Chooser, "_check_device", lambda *_: None)
         yield package
 
 
@@ -119,7 +119,7 @@ def test_a_call_runs_what_its_nearest_workload_does_or_torch(ops, x, y, runs):
 
 @pytest.mark.parametrize("y", [2.0, torch.ones(1)])
 def test_where_kernels_are_demanded_a_call_outside_the_spec_raises(ops, monkeypatch, y):
-    monkeypatch.setattr(ops._runtime.dispatch, "_mode", "fastest")  # for it to be put back
+    monkeypatch.setattr(ops._runtime.choice, "_mode", "fastest")  # for it to be put back
     ops.use("kernels")
     with pytest.raises(ValueError, match="add has no kernel for this call"):
         ops.add(torch.ones(64), y)

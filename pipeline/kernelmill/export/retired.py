@@ -9,7 +9,7 @@ from kernelmill.export.destination import written_earlier
 from kernelmill.export.helpers import FOLDER
 from kernelmill.spec.model import REFERENCE_FILE
 
-_ROUTES = re.compile(rb"^    routes=\[\n.*?^    \],\n", re.MULTILINE | re.DOTALL)
+_ROUTES = re.compile(rb"^(    (?:training_)?routes=\[\n).*?^(    \],\n)", re.MULTILINE | re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ def earlier_ops(folder: Path, package: str) -> dict[str, Retired]:
     for name in written:
         if (known := re.fullmatch(rf"{package}/_ops/(\w+)/__init__\.py", name)) and (path := folder / name).exists():
             source, reference = path.read_bytes(), path.with_name(REFERENCE_FILE)
-            files = {path.name: _ROUTES.sub(b"    routes=[\n    ],\n", source)}
+            files = {path.name: _ROUTES.sub(rb"\1\2", source)}
             files |= {reference.name: reference.read_bytes()} if reference.exists() else {}
             helpers = [
                 Path(other).relative_to(Path(name).parent)

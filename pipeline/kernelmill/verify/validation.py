@@ -1,10 +1,7 @@
 """One whole validation of one kernel file: of its forward pass, or on a harness `with_backward`, of both passes."""
 
 import contextlib
-import gc
-import math
 import statistics
-import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,7 +10,7 @@ from kernelmill.errors import KernelFault, NothingToDifferentiate, OutOfTime, Re
 from kernelmill.execution.worker.backward import RECIPE, UPSTREAM, forward_only
 from kernelmill.execution.worker.handle import Worker
 from kernelmill.records.version import Coverage
-from kernelmill.spec.case import Backward, Case
+from kernelmill.spec.case import Case
 from kernelmill.spec.kernel import Kernel
 from kernelmill.spec.loader import spec_path
 from kernelmill.verify.cases.backward import with_backward
@@ -27,20 +24,19 @@ from kernelmill.verify.cases.schedule import (
     small_case,
     still_allowed,
 )
-from kernelmill.verify.cases.sizes import cost, fits, resized, scaled_down
+from kernelmill.verify.cases.sizes import cost, fits, scaled_down
 from kernelmill.verify.cases.values import NAN, UNUSED_NAN
 from kernelmill.verify.compile_ahead import compiling_ahead, spare_cores
 from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.harness import Harness
+from kernelmill.verify.huge import in_chunks, releasing
 from kernelmill.verify.leniency import excuses, narrower_spec, plainer
-from kernelmill.verify.oracle.chunks import usable_batch_axes
 from kernelmill.verify.validator import PassedCall, Validator
 
 Refusals = list[tuple[Case, KernelFault | SpecError]]
 
 _STRESS_EVERY = 10
 _FEWEST_FOR_A_BIAS = 8
-_GAPS = 1.25  # how much more room a huge case may take for the gaps between its rows
 _SANITIZED_CASES, _SANITIZED_ELEMENTS = 16, 2**18
 _COMPILED_ELEMENTS = 2**27  # a launcher may fill or copy tensors of this size on the CPU
 
@@ -128,7 +124,7 @@ class Validation:
             for case in on_rare_paths(harness.spec, reached, ordinary, self._seed):
                 self._judge(validator, case, repeated=False)
             if plan.extremes:
-                with harness.device.lock.roomy(), self._releasing(), worker_scope:
+                with harness.device.lock.roomy(), releasing(harness), worker_scope:
                     self._judge_extremes(validator)
                     harness.note_scratch(worker)
             else:
@@ -210,32 +206,18 @@ class Validation:
         return [f"{len(faults)} cases that it refuses, such as {faults[0].reason}" for faults in by_line.values()]
 
     def _judge_extremes(self, validator: Validator) -> None:
-        harness, budget = self._harness, self._harness.budget
+        harness = self._harness
         for case in self._plan.extremes:
-            batch_axes = [
-                axis
-                for axis in usable_batch_axes(harness.spec, harness.separable_axes(case))
-                if cost(harness.spec, resized(case, {axis: harness.spec.limits[axis].multiple_of})).elements
-                <= budget.elements
-            ]  # one row can be too large by itself
-            if fits(harness.spec, case, budget):
+            if fits(harness.spec, case, harness.budget):
                 self._put(validator, case)
-            elif batch_axes and not harness.reference.has_check and self._chunked_bytes(case) <= budget.chunked_bytes:
-                self._judge_in_chunks(validator, case, batch_axes)
+            elif chunked := in_chunks(harness, case):
+                self._put(validator, chunked.judged, chunked.batch_axes)
+                for other in chunked.only_launched:
+                    self.failing_case = other
+                    with self._excusing(other, self._refused):
+                        validator.launch(other)
             else:
                 self._not_covered.append(f"{harness.describe(case)}, for want of room or time")
-
-    def _judge_in_chunks(self, validator: Validator, case: Case, batch_axes: list[str]) -> None:
-        """On its other paths the kernel only has to survive, and so with a gradient that is a sum over the chunks."""
-        harness, spec = self._harness, self._harness.spec
-        summed = [name for name in spec.gradients if not set(batch_axes) & set(spec.tensors[name].names)]
-        judged = case.model_copy(update={"backward": Backward(frozen=summed)}) if case.backward else case
-        self._put(validator, judged, batch_axes)
-        for other in other_paths(spec, case) if cost(spec, case).elements > INT32_ELEMENTS else ():
-            if other != judged and harness.blank_staging(other).size < _GAPS * harness.blank_staging(case).size:
-                self.failing_case = other
-                with self._excusing(other, self._refused):
-                    validator.launch(other)
 
     def _judge_tall(self, case: Case) -> None:
         """With each choice of scalars. Few kernels get through it, and one that does not is not at fault."""
@@ -254,34 +236,6 @@ class Validation:
             if isinstance(error, KernelFault) and error.verdict != "timeout":
                 raise
             self._not_covered.append(f"{harness.describe(case)}, for want of time")
-
-    def _chunked_bytes(self, case: Case) -> float:
-        """Two copies of each input, four of an output like the largest input, and that one drawn in float32.
-
-        A backward pass adds an upstream gradient as an input, and each input's gradient as an output.
-        """
-        sizes = [
-            math.prod(shape) * self._harness.dtype_of(n, case).itemsize
-            for n, shape in self._harness.spec.shapes(case).items()
-        ]
-        forward = 2 * sum(sizes) + 4 * max(sizes) + 4 * cost(self._harness.spec, case).elements
-        return forward + (2 * max(sizes) + 4 * sum(sizes) if case.backward else 0)
-
-    @contextlib.contextmanager
-    def _releasing(self) -> Iterator[None]:
-        """The next job to take its turn at the device's memory must find it free."""
-        try:
-            yield
-        except BaseException as error:
-            link: BaseException | None = error
-            while link:  # its frames hold the inputs
-                traceback.clear_frames(link.__traceback__)
-                link = link.__context__
-            raise
-        finally:
-            gc.collect()
-            self._harness.exchange.release()
-            self._harness.device.release_memory()
 
     def _check_bias(self) -> None:
         """A result of a few values cannot show a bias, but many such results can."""

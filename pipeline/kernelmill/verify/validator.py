@@ -18,7 +18,8 @@ from kernelmill.verify.cases.sizes import fits
 from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.evidence import deferred
 from kernelmill.verify.harness import Harness
-from kernelmill.verify.oracle.reference import Inputs, Outline
+from kernelmill.verify.oracle.outline import Outline
+from kernelmill.verify.oracle.reference import Inputs
 from kernelmill.verify.tolerance.compare import Tally, objection_in
 
 

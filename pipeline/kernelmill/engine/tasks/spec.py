@@ -5,7 +5,7 @@ from kernelmill.spec.case import Backward, Case
 from kernelmill.verify.behaviour import behaviour_of
 from kernelmill.verify.cases.schedule import small_case
 from kernelmill.verify.harness import Harness
-from kernelmill.verify.oracle.reference import Outline
+from kernelmill.verify.oracle.outline import Outline
 
 
 def try_reference(harness: Harness) -> SpecRecord:

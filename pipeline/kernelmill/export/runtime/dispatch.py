@@ -9,60 +9,32 @@ so both return only the new tensors, and the op's Python function puts the chang
 
 import contextlib
 import functools
-import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_leaves
 
 from kernelmill.export.runtime.autocast import Autocast, autocast_dtype
+from kernelmill.export.runtime.choice import Choice, Chooser, demands_kernels, tensors_in
 from kernelmill.export.runtime.floats import Boxed
 from kernelmill.export.runtime.limits import (
-    Call,
-    IndexRange,
-    Interval,
     Limits,
-    Outside,
     ScalarRule,
     TensorRule,
-    check_size,
 )
 from kernelmill.export.runtime.opaque import Opaque
-from kernelmill.export.runtime.overlap import may_overlap, share_storage
-from kernelmill.export.runtime.routes import Route, is_as_wide, nearest
+from kernelmill.export.runtime.overlap import share_storage
+from kernelmill.export.runtime.routes import Route
 from kernelmill.export.runtime.seeds import differentiate_mask, keeping_generators
-from kernelmill.export.runtime.streams import in_turn, obstacle
+from kernelmill.export.runtime.streams import in_turn
 from kernelmill.export.runtime.training import Trained, guard_first_order
-
-Mode = Literal["fastest", "kernels", "torch"]
 
 OTHER_TYPES = "torch: an argument has another type than the spec's"
 
-_NO_WINNER = "the op had no winner when it was last exported"
-_MOST_REMEMBERED = 4096
 _FEWEST_SEEDS = 2**16
-_mode: Mode = "fastest"
-
-
-def use(mode: Mode) -> None:
-    """For the whole process. With "kernels", speed, size and device are ignored, and a call outside the spec raises."""
-    global _mode
-    if mode not in get_args(Mode):
-        raise ValueError(f"{mode!r} is not one of {', '.join(get_args(Mode))}")
-    _mode = mode
-
-
-@dataclass(frozen=True)
-class _Choice:
-    words: str
-    kernel: Callable[..., Any] | None = None  # None: torch
-    scalars: dict[str, Any] | None = None
-    index_ranges: Sequence[IndexRange] = ()
-    keeps_scratch: bool = False
 
 
 @dataclass
@@ -86,8 +58,17 @@ class Operator:
 
     def __post_init__(self) -> None:
         package, _, name = self.module.split(".")
-        self._choices: dict[Any, _Choice] = {}
-        self._floats, self._unrelated_floats = self.limits.floats(), self.limits.unrelated_floats()
+        self._floats = self.limits.floats()
+        self._chooser = Chooser(
+            self.module,
+            self.limits,
+            self.routes,
+            self.training_routes,
+            self.capability,
+            self.most_elements,
+            self.seeds_torch,
+            self.needs_torchs_numbers,
+        )
         self._library = torch.library.Library(package, "FRAGMENT")
         for each in name, f"_{name}":
             self._library.define(each + self.schema)
@@ -116,14 +97,14 @@ class Operator:
             values, why = self._for_a_kernel(values)
             if why:
                 return f"torch: {why}"
-        return self._choose(self._in_one_layout(values), _needs_gradients(values) and not self.is_mask).words
+        return self._chooser.choose(self._in_one_layout(values), _needs_gradients(values) and not self.is_mask).words
 
     def by_torch(self, *values: Any) -> Any:
         return self._new_among(self._by_reference(values))
 
     def with_other_types(self, *values: Any) -> Any:
         """For arguments that the operator's schema would refuse or convert."""
-        self._allow_torch(OTHER_TYPES)
+        self._chooser.allow_torch(OTHER_TYPES)
         return self._by_reference(values)
 
     def _by_reference(self, values: Sequence[Any]) -> Any:
@@ -135,29 +116,24 @@ class Operator:
             return result
         return self._packed([each for at, each in enumerate(_listed(result)) if at not in self.returned_inputs])
 
-    def _allow_torch(self, words: str) -> None:
-        if _mode == "kernels" and self.routes:
-            why = words.removeprefix("torch: ")
-            raise ValueError(f"{self.module.rpartition('.')[2]} has no kernel for this call: {why}")
-
     def _outer(self, *given: Any) -> Any:
         values = self._with_floats(given)
         if self.is_mask:
             return self._mask(values)
         cast, why = self._for_a_kernel(values)
         if self.needs_torchs_numbers and why:
-            self._allow_torch(f"it is random, and {why}")
-        elif self.needs_torchs_numbers and not self.seeds_torch and _mode != "kernels":
+            self._chooser.allow_torch(f"it is random, and {why}")
+        elif self.needs_torchs_numbers and not self.seeds_torch and not demands_kernels():
             return self.by_torch(*values)  # torch.compile has to see that it draws
-        if not why and autocast_dtype(device := _tensors(values)[0].device):
+        if not why and autocast_dtype(device := tensors_in(values)[0].device):
             with torch.autocast(device.type, enabled=False):
                 return self._outer(*cast)
         if not (why or _needs_gradients(values)):
             return self._unseen(values)
-        is_traced = any(map(is_fake, _tensors(values)))
+        is_traced = any(map(is_fake, tensors_in(values)))
         if not (why or is_traced):
             return self._with_gradients(values)
-        if not why and self._may_train(values):
+        if not why and self._chooser.may_train(values):
             return self._packed(self._trained(values))
         if is_traced and (self.seeds_torch or not self.is_traceable):
             return self._by_opaque_torch(values)
@@ -165,7 +141,7 @@ class Operator:
 
     def _for_a_kernel(self, values: Sequence[Any]) -> tuple[Sequence[Any], str | None]:
         """The arguments as autocast would have them, or why only torch can serve the call."""
-        tensors = _tensors(values)
+        tensors = tensors_in(values)
         if _needs_gradients(values) and not self.training_routes:
             return values, "gradients are needed, and no version has a backward pass"
         if any(map(_has_tangent, tensors)):
@@ -180,25 +156,13 @@ class Operator:
                     return values, f"the gradient of {rule.name} is needed, which was not judged"
         if not autocast_dtype(tensors[0].device):
             return values, None
-        cast = None if self._changed(values) or self.seeds_torch else self._autocast.cast(values, tensors[0].device)
+        cast = (
+            None if self.limits.changed(values) or self.seeds_torch else self._autocast.cast(values, tensors[0].device)
+        )
         return (cast, None) if cast else (values, "autocast does more to it than to cast its inputs")
 
-    def _may_train(self, values: Sequence[Any]) -> bool:
-        """While compiling. If it is already known that the call goes to torch, the compiler should see its steps."""
-        try:
-            if _mode == "fastest":
-                self._check_device(_tensors(values)[0].device)
-            numbers = tree_leaves(
-                [(value.shape, value.stride()) if torch.is_tensor(value) else value for value in values]
-            )
-            if not any(isinstance(number, torch.SymInt | torch.SymFloat) for number in numbers):
-                self._route(values, self.training_routes)
-        except Outside:
-            return _mode == "kernels"  # which then raises
-        return _mode != "torch"
-
     def _with_gradients(self, values: Sequence[Any]) -> Any:
-        choice = self._choose(values, training=True)
+        choice = self._chooser.choose(values, training=True)
         result = self._run(choice, values, values)
         if choice.kernel:
             guard_first_order(_listed(result))
@@ -228,7 +192,7 @@ class Operator:
         return x * factors
 
     def _by_opaque_torch(self, values: Sequence[Any]) -> Any:
-        changed = self._changed(values)
+        changed = self.limits.changed(values)
         found = self._opaque(*self._copying(values))  # what autograd saves must not be what is changed below
         count = len(found) - len(changed)
         for tensor, new in zip(changed, found[count:], strict=True):
@@ -238,19 +202,21 @@ class Operator:
     def _on_copies(self, *values: Any) -> list[torch.Tensor]:
         """The reference's results, then what it has made of the inputs that it changes."""
         own = self._in_one_layout(self._copying(values))
-        return [self._blank_like(each).copy_(each) for each in (*_listed(self.by_torch(*own)), *self._changed(own))]
+        return [
+            self._blank_like(each).copy_(each) for each in (*_listed(self.by_torch(*own)), *self.limits.changed(own))
+        ]
 
     def _outline_on_copies(self, *values: Any) -> list[torch.Tensor]:
-        return [*_listed(self._outline(*values)), *map(self._blank_like, self._changed(values))]
+        return [*_listed(self._outline(*values)), *map(self._blank_like, self.limits.changed(values))]
 
     def _inner(self, *given: Any) -> Any:
         values = self._in_one_layout(given)
-        return self._run(self._choose(values), values, given)
+        return self._run(self._chooser.choose(values), values, given)
 
-    def _run(self, choice: _Choice, values: Sequence[Any], given: Sequence[Any]) -> Any:
-        device = _tensors(values)[0].device
+    def _run(self, choice: Choice, values: Sequence[Any], given: Sequence[Any]) -> Any:
+        device = tensors_in(values)[0].device
         if not choice.kernel:
-            self._allow_torch(choice.words)
+            self._chooser.allow_torch(choice.words)
             return _map(self.by_torch(*values), functools.partial(self._as_promised, given))
         rules = self.limits.inputs
         exact = [(choice.scalars or {}).get(rule.name, value) for rule, value in zip(rules, values, strict=True)]
@@ -266,7 +232,7 @@ class Operator:
             else:
                 result = self._apply(choice.kernel, exact)
             result = _map(self._new_among(result), functools.partial(self._as_promised, given))
-        for tensor in self._changed(values):  # so that autograd refuses to use what it has saved of it
+        for tensor in self.limits.changed(values):  # so that autograd refuses to use what it has saved of it
             if not tensor.is_inference():
                 torch.autograd.graph.increment_version(tensor)
         return result
@@ -281,7 +247,7 @@ class Operator:
                     raise
         if (results := self.results(values)) is None:
             return _map(self.by_torch(*values), self._blank_like)
-        first = _tensors(values)[0]
+        first = tensors_in(values)[0]
         return self._packed([self._blank_like(first.new_empty(shape, dtype=dtype)) for shape, dtype in results])
 
     def _with_any_seed(self, values: Sequence[Any]) -> Sequence[Any]:
@@ -305,78 +271,12 @@ class Operator:
         return list(map(laid_out, self.limits.inputs, values))
 
     def _copying(self, values: Sequence[Any]) -> list[Any]:
-        changed = list(map(id, self._changed(values)))
+        changed = list(map(id, self.limits.changed(values)))
         return [value.clone() if id(value) in changed else value for value in values]
 
     def _packed(self, results: list[torch.Tensor]) -> Any:
         """As the schema returns them."""
         return tuple(results) if results[1:] or self.schema.endswith("[]") else next(iter(results), None)
-
-    def _choose(self, values: Sequence[Any], training: bool = False) -> _Choice:
-        traits = list(map(_traits, values))
-        for at, allowed in self._unrelated_floats.items():
-            traits[at] = Interval if values[at] in allowed else values[at]
-        key = (_mode, training, *traits)
-        if not (choice := self._choices.get(key)):
-            if len(self._choices) >= _MOST_REMEMBERED:
-                self._choices = {}
-            try:
-                choice = self._decide(values, self.training_routes if training else self.routes)
-            except Outside as why:
-                choice = _Choice(f"torch: {why}")
-            if choice.kernel or not choice.keeps_scratch:
-                self._choices[key] = choice
-        if choice.keeps_scratch and (hindrance := obstacle(_tensors(values)[0].device)):
-            return _Choice(f"torch: {hindrance}")
-        return _Choice("torch: an input that it changes overlaps another") if self._overlaps(values) else choice
-
-    def _route(self, values: Sequence[Any], routes: Sequence[Route]) -> tuple[Route, Call]:
-        """Raises Outside."""
-        if not self.routes:
-            raise Outside(_NO_WINNER)
-        if _mode == "torch":
-            raise Outside('use("torch") was called')
-        if _mode == "fastest":
-            if self.needs_torchs_numbers:
-                raise Outside("it is random, and only torch's draws can be repeated with gradients")
-            self._check_device(_tensors(values)[0].device)
-            check_size(_tensors(values), self.most_elements)
-        call = self.limits.place(values)
-        route = nearest(routes, call)
-        if _mode == "fastest" and not self.seeds_torch:  # else a seed would give one mask here and another there
-            if not is_as_wide(route, call):
-                raise Outside(f"no workload has a dtype as wide as {call.dtype}")
-            if not route.beats_torch:
-                raise Outside("it was as fast or faster on the nearest workload")
-        return route, call
-
-    def _decide(self, values: Sequence[Any], routes: Sequence[Route]) -> _Choice:
-        route, call = self._route(values, routes)
-        if route.keeps_scratch and obstacle(_tensors(values)[0].device):  # a capture would record the import's work
-            return _Choice("", keeps_scratch=True)
-        with in_turn(_tensors(values)[0].device) if route.keeps_scratch else contextlib.nullcontext():
-            file = importlib.import_module(f"{self.module}.{route.module}")  # which may make the buffers
-        words, kernel = route.version, file.solve
-        if route.config is not None and route.dtype == call.dtype:
-            config = file.CONFIGS[route.config]
-            words, kernel = f"{words} with {config}", functools.partial(kernel, config=config)
-        floats = [self.limits.inputs[at].name for at in self._floats]  # one choice serves all their values
-        scalars = {name: value for name, value in call.scalars.items() if name not in floats}
-        return _Choice(words, kernel, scalars, self.limits.index_ranges(call), route.keeps_scratch)
-
-    def _check_device(self, device: torch.device) -> None:
-        if device.type != "cuda" or torch.version.hip:
-            raise Outside(f"{device} is not an NVIDIA GPU")
-        if torch.cuda.get_device_capability(device) != self.capability:
-            raise Outside("the kernels were judged for sm_{}{}, and this GPU is another".format(*self.capability))
-
-    def _changed(self, values: Sequence[Any]) -> list[torch.Tensor]:
-        given = zip(self.limits.inputs, values, strict=True)
-        return [value for rule, value in given if isinstance(rule, TensorRule) and rule.mutated]
-
-    def _overlaps(self, values: Sequence[Any]) -> bool:
-        changed = self._changed(values)
-        return any(sum(may_overlap(tensor, other) for other in _tensors(values)) > 1 for tensor in changed)
 
     def _apply(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
         given = {rule.name: value for rule, value in zip(self.limits.inputs, values, strict=True)}
@@ -394,13 +294,13 @@ class Operator:
 
     def _as_promised(self, values: Sequence[Any], result: torch.Tensor) -> torch.Tensor:
         is_dense = not result.storage_offset() and result.permute(self._order_for(result.ndim)).is_contiguous()
-        if is_dense and not any(share_storage(result, tensor) for tensor in _tensors(values)):
+        if is_dense and not any(share_storage(result, tensor) for tensor in tensors_in(values)):
             return result
         return self._blank_like(result).copy_(result)
 
 
 def _needs_gradients(values: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _tensors(values))
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(values))
 
 
 def _has_tangent(tensor: torch.Tensor) -> bool:
@@ -409,17 +309,6 @@ def _has_tangent(tensor: torch.Tensor) -> bool:
 
 def _listed(result: Any) -> list[torch.Tensor]:
     return list(result) if isinstance(result, tuple | list) else [] if result is None else [result]
-
-
-def _tensors(values: Sequence[Any]) -> list[torch.Tensor]:
-    return [value for value in values if isinstance(value, torch.Tensor)]
-
-
-def _traits(value: Any) -> Any:
-    """All that a choice depends on."""
-    if isinstance(value, torch.Tensor):
-        return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % 16
-    return tuple(value) if isinstance(value, list) else value
 
 
 def _map(result: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:

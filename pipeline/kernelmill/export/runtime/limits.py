@@ -103,6 +103,11 @@ class Limits:
             if isinstance(rule, TensorRule) and rule.bound
         ]
 
+    def changed(self, values: Sequence[Any]) -> list[torch.Tensor]:
+        """The tensors that the op changes."""
+        given = zip(self.inputs, values, strict=True)
+        return [value for rule, value in given if isinstance(rule, TensorRule) and rule.mutated]
+
     def floats(self) -> dict[int, Interval]:
         """The ranges of the floats that have one, by their place."""
         scalars = [(at, rule) for at, rule in enumerate(self.inputs) if isinstance(rule, ScalarRule)]

@@ -13,7 +13,8 @@ from kernelmill.spec.case import Case
 from kernelmill.spec.loader import spec_path
 from kernelmill.spec.model import Spec
 from kernelmill.verify.cases.sizes import resized
-from kernelmill.verify.oracle.reference import Inputs, Outline, Reference
+from kernelmill.verify.oracle.outline import Outline
+from kernelmill.verify.oracle.reference import Inputs, Reference
 
 CHUNK_ELEMENTS = 2**24
 _BACKWARD_SHARE = 4  # autograd keeps what a forward pass alone would free

@@ -7,7 +7,6 @@ import operator
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Self
 
@@ -32,7 +31,7 @@ from kernelmill.verify.cases.ranges import drawing_of
 from kernelmill.verify.cases.values import UNIT, Drawing
 from kernelmill.verify.oracle import constants
 from kernelmill.verify.oracle.guards import Guarded
-from kernelmill.verify.oracle.operators import SCATTERS
+from kernelmill.verify.oracle.outline import Outline
 from kernelmill.verify.oracle.upstream import backward_arguments
 from kernelmill.verify.oracle.widening import NeedsMemory, Widening
 
@@ -41,36 +40,6 @@ Inputs = dict[str, Any]
 _HUGE_ELEMENTS = 2**29
 _PRODUCTS_OF_BOTH = 3  # each matmul of the forward pass has two in the backward pass
 _SEED_STEP = 0x9E3779B1  # a generator on the CPU heeds only the low 32 bits of its seed
-
-
-@dataclass(frozen=True)
-class Outline:
-    """What the reference returns for some inputs, without the values."""
-
-    container: Container
-    outputs: list[torch.Tensor]
-    mutated: list[torch.Tensor]
-    flops: int
-    least_bytes: int  # each input read once and each output written once
-    asked: constants.Asked  # the dtypes whose limits it has used
-    operators: set[str]  # the names of those that it has called
-    gradients: Sequence[str] = ()  # the inputs whose gradients are the last of the outputs
-    backward_bytes: int = 0  # the backward pass's part of `least_bytes`
-
-    @property
-    def names(self) -> list[str | None]:
-        """Of the outputs, for a failure. An op's only one needs none."""
-        count = len(self.outputs) - len(self.gradients)
-        own = [f"output {at + 1}" if count > 1 else "output" if self.gradients else None for at in range(count)]
-        return [*own, *(f"gradient of {name}" for name in self.gradients)]
-
-    @property
-    def tensors(self) -> list[torch.Tensor]:
-        return self.outputs + self.mutated
-
-    @property
-    def writes_may_collide(self) -> bool:
-        return bool(self.operators & SCATTERS)
 
 
 class Reference:

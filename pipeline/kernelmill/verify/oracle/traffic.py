@@ -4,7 +4,8 @@ import torch
 
 from kernelmill.errors import SpecError
 from kernelmill.execution.worker.backward import forward_only
-from kernelmill.verify.oracle.reference import Inputs, Outline, Reference
+from kernelmill.verify.oracle.outline import Outline
+from kernelmill.verify.oracle.reference import Inputs, Reference
 from kernelmill.verify.oracle.tape import Tape
 
 _INDICES = (torch.int32, torch.int64)

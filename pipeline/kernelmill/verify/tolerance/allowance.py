@@ -15,7 +15,8 @@ from kernelmill.errors import SpecError
 from kernelmill.verify.oracle.decisions import Decisions, Selection
 from kernelmill.verify.oracle.disturbance import Disturbance, Hardware, finite_sizes
 from kernelmill.verify.oracle.operators import FP8_PRODUCTS, RUNNING_SUMS
-from kernelmill.verify.oracle.reference import Inputs, Outline, Reference, is_float
+from kernelmill.verify.oracle.outline import Outline
+from kernelmill.verify.oracle.reference import Inputs, Reference, is_float
 from kernelmill.verify.oracle.widening import Widening
 from kernelmill.verify.tolerance.compare import NOISE_LIMIT, Expectation
 from kernelmill.verify.tolerance.spread import NUDGE, PUSH, Spread
