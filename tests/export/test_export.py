@@ -141,8 +141,8 @@ def test_an_op_that_changes_its_input_keeps_to_its_relations_and_layouts(ops):
         return ops.explain(ops.add_in_place, x, y, lambda_=named.get("alpha", 2))
 
     x, y = torch.ones(2, 64)
-    assert runs(x.clone(), y) == "v1"
-    assert "overlaps" in runs(x, y) and "lambda = 3" in runs(x.clone(), y, alpha=3)
+    assert runs(x, y) == "v1"  # two rows of one tensor
+    assert "overlaps" in runs(x[:32], x[16:48]) and "lambda = 3" in runs(x.clone(), y, alpha=3)
     assert "2*N = 63" in runs(torch.ones(63), y[:63]) and "N > 1" in runs(torch.ones(2), y[:2])
     assert "not dense" in runs(torch.ones(32), y[::2]) and "16 bytes" in runs(torch.ones(62), y[1:63])
 
@@ -166,7 +166,7 @@ def test_it_installs_and_works_alone_also_under_torch_compile(exported, tmp_path
         import torch, my_ops
 
         def model(x, y):
-            total = my_ops.add_in_place(x, y, lambda_=2)
+            total = my_ops.add_in_place(x, y, lambda_=2)  # x itself, as from the reference
             return my_ops.add(total.add_(1), x)
 
         x, y = torch.ones(64), torch.ones(64)
@@ -175,7 +175,7 @@ def test_it_installs_and_works_alone_also_under_torch_compile(exported, tmp_path
         compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
         print(compiled(x, y).unique().item(), x.unique().item())
     """
-    assert run_without_kernelmill(tmp_path, script) == "7.0 3.0 torch: cpu is not an NVIDIA GPU\n11.0 5.0\n"
+    assert run_without_kernelmill(tmp_path, script) == "8.0 4.0 torch: cpu is not an NVIDIA GPU\n14.0 7.0\n"
 
 
 def test_an_export_replaces_an_earlier_one_and_nothing_else(tmp_path):

@@ -42,20 +42,25 @@ PLAIN = {
 
 
 @functools.cache
-def instances(kind):
+def instances(kind, is_backward=False):
+    """A record's `backward` may be of its own kind, and then has none itself."""
     origin, parts = get_origin(kind), get_args(kind)
     if kind in PLAIN:
         return PLAIN[kind]
     if origin is Annotated:
         return instances(parts[0])
     if origin in (Union, UnionType):
-        return st.one_of(map(instances, parts))
+        return st.one_of(instances(part, is_backward) for part in parts)
     if origin is list:
         return st.lists(instances(parts[0]), min_size=1, max_size=2)
     if origin is dict:
         return st.dictionaries(*map(instances, parts), min_size=1, max_size=1)
     if origin is None and issubclass(kind, BaseModel):
-        fields = {name: instances(field.annotation) for name, field in kind.model_fields.items()}
+        fields = {
+            name: instances(field.annotation, name == "backward")
+            for name, field in kind.model_fields.items()
+            if not (is_backward and name == "backward")
+        }
         required = {name: fields.pop(name) for name, field in kind.model_fields.items() if field.is_required()}
         return st.fixed_dictionaries(required, optional=fields).map(lambda given: made(kind, given)).filter(bool)
     return st.from_type(kind)
@@ -77,4 +82,5 @@ def test_a_record_comes_back_as_it_was(kind, tmp_path, data):
     found = kind.read(tmp_path / "record.json")
     assert found.created == record.created
     # By their text, which tells 1 from 1.0 and finds NaN equal to itself.
-    assert repr(found.model_dump(exclude={"created"})) == repr(record.model_dump(exclude={"created"}))
+    dates = {"created": True, "backward": {"created"}}
+    assert repr(found.model_dump(exclude=dates)) == repr(record.model_dump(exclude=dates))

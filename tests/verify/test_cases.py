@@ -110,7 +110,7 @@ def test_an_empty_axis_does_not_let_the_other_outgrow_the_device():
 def test_a_huge_case_is_varied_by_each_choice_and_by_gaps_between_its_rows():
     spec = library("sum")
     paths = [(case.scalars["dim"], case.layouts) for case in other_paths(spec, spec.workload_cases[0])]
-    assert paths == [(-1, {}), (0, {}), (None, {}), (-1, {"x": "sliced"})]
+    assert paths == [(-1, {}), (0, {}), (None, {}), (-1, {"x": "sliced"}), (-1, {"x": "transposed"})]
 
 
 def drawn(keys, within, shape, dtype=torch.float32, seed=0):

@@ -139,12 +139,15 @@ def test_a_fault_of_the_machine_is_retried_and_never_a_verdict(finished, tmp_pat
     assert (finished.verdicts("add")["v4"], finished.ops["add"]["error"]) == ("passed", None)
 
 
-def test_a_failing_case_is_kept_and_tried_first_whatever_the_seed(finished):
-    rare = edited(ADD, "    return out", "    return out.zero_() if n == 3000 else out")
+def test_a_failing_case_is_kept_and_tried_early_whatever_the_seed(finished):
+    rare = edited(ADD, "    return out", "    return out.zero_() if 2000 < n <= 3000 else out")
     finished.add("add", ADD_SPEC, {"v4": rare}).run()
-    assert finished.verdicts("add")["v4"] == "wrong"
-    first_call_only = edited(ADD, "    return out", "    assert SEEN or n == 3000\n    SEEN.append(n)\n    return out")
-    finished.add("add", ADD_SPEC, {"v4": f"SEEN = []\n{first_call_only}"}).run()
+    kept = finished.ops["add"]["versions"]["v4"]["failure"]["case"]["axes"]["N"]
+    assert kept != 3000  # the workload's, which every validation has
+    early = edited(
+        ADD, "    return out", f"    SEEN.add(n)\n    assert {kept} in SEEN or len(SEEN) < 6\n    return out"
+    )
+    finished.add("add", ADD_SPEC, {"v4": f"SEEN = set()\n{early}"}).run()
     assert finished.verdicts("add")["v4"] == "passed"
 
 
