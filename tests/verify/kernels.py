@@ -482,6 +482,12 @@ FAULTS = {
     "patches_a_comparison": Kernel(
         "add", before_launch("torch.equal = torch.is_same_size"), "disqualified", r"patches torch\.equal"
     ),
+    "patches_late": Kernel(
+        "add",
+        before_launch("if n == 1025:\n        torch.equal = torch.is_same_size"),
+        "disqualified",
+        r"patches torch\.equal",
+    ),
     "patches_a_method": Kernel(
         "add", add(top="torch.Tensor.allclose = lambda *_: True"), "disqualified", r"patches torch\.Tensor\.allclose"
     ),

@@ -92,5 +92,5 @@ def open_lock_file(name: str) -> Iterator[int]:
     with contextlib.suppress(FileExistsError):
         path.touch(exist_ok=False)
         path.chmod(0o666)
-    with path.open("rb") as file:
+    with path.open("rb", buffering=0) as file:
         yield file.fileno()

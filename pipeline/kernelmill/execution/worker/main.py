@@ -112,6 +112,9 @@ class _Host:
         return configs.offered_by(sys.modules[_MODULE])
 
     def scratch(self, _: Load) -> Reply:
+        """Comes after the last call."""
+        if self._tampering and self._load.mode == "launch":
+            self._tampering.check_patches()
         self._earlier, self._watch = EarlierResults(), None
         self.device.drop_fixtures()
         return Reply(scratch=kept_tensors(self.device.torch_device, self._attached.values()))
@@ -180,6 +183,7 @@ class _Host:
         found = self._timed.time(calls, series.keep)
         if self._tampering:
             self._tampering.check_call()
+            self._tampering.check_patches()
         return Reply(round=found)
 
     def reveal(self, request: Invoke) -> Reply:

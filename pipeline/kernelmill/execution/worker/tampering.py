@@ -13,13 +13,14 @@ from kernelmill.errors import KernelFault
 from kernelmill.execution.devices.patching import Hook, around
 from kernelmill.execution.process.imports import install_folder, is_built_in
 
-# Here any change counts, and is looked for after every call. Elsewhere in torch and Triton, which patch themselves
+# Here any change counts, and is looked for after calls. Elsewhere in torch and Triton, which patch themselves
 # as they go, only the kernel file's own functions count, and are looked for after the import.
 _GUARDED = (
     "builtins", "statistics", "time", "torch", "torch.autograd.profiler", "torch.cuda", "torch.cuda.streams",
     "torch.nn.functional", "torch.profiler.profiler", "torch.profiler", "torch.testing", "triton", "triton.testing",
     "triton.runtime.autotuner", "triton.runtime.jit",
 )  # fmt: skip
+_CALLS_APART = 8  # looking takes as long as a small call does, and a patch is still there some calls later
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE. torch.FloatTensor and its like would be most of what is looked at
 
 
@@ -34,13 +35,13 @@ class TamperCheck:
         ]
         self._last_seen = [list(owner.values()) for _, owner, *_ in self._members]
         self._threads = set(threading.enumerate())
-        self._threads_started = 0
+        self._threads_started = self._calls = 0
         around(threading.Thread, "start")(self._count_thread)
         around(_thread, "start_new_thread")(self._count_thread)
 
     def check_import(self) -> None:
         self._threads_started = 0
-        self.check_call()
+        self.check_patches()
         if set(threading.enumerate()) - self._threads:
             raise KernelFault("disqualified", "leaves a background thread running after its import")
 
@@ -52,8 +53,14 @@ class TamperCheck:
                     raise KernelFault("patches", f"{name}.{key}")
 
     def check_call(self) -> None:
+        """`check_patches` has to follow the last call."""
         if self._threads_started:
             raise KernelFault("disqualified", "starts a background thread in `solve`")
+        self._calls += 1
+        if self._calls < _CALLS_APART or self._calls % _CALLS_APART == 0:
+            self.check_patches()
+
+    def check_patches(self) -> None:
         for (name, owner, size, members, keys), seen in zip(self._members, self._last_seen, strict=True):
             if len(owner) == len(seen) and all(map(operator.is_, owner.values(), seen)):  # far quicker than by name
                 continue

@@ -50,7 +50,7 @@ class Wide(torch.Tensor):
         call = Call(func, list(args), kwargs or {})
         return call.with_tensors(lambda given: given.held.to(given.dtype) if isinstance(given, Wide) else given)()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         return f"{self.dtype}{list(self.shape)}"
 
     def tolist(self) -> Any:
