@@ -31,6 +31,10 @@ LONGEST = [
 ]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+
+
 def pytest_configure():
     """The workers inherit these. They share fork servers, since starting one takes as long as judging a kernel."""
     os.environ.setdefault("KERNELMILL_TESTS", str(os.getpid()))
@@ -45,12 +49,13 @@ def pytest_unconfigure():
                 process.kill()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: next((at for at, part in enumerate(LONGEST) if part in str(item.path)), len(LONGEST)))
-    if find_gpu() is None:
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    lacking = {"gpu": find_gpu() is None and "needs a GPU", "slow": not config.getoption("slow") and "needs --slow"}
+    for item in items:
+        for marker, reason in lacking.items():
+            if reason and item.get_closest_marker(marker):
+                item.add_marker(pytest.mark.skip(reason=reason))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -95,6 +95,7 @@ def test_the_image_is_built_once_and_a_new_one_judges_again(first_run, image):
     assert "\nvalidate " in workspace.run("container=off", flags=["--dry-run"])
 
 
+@pytest.mark.slow
 def test_a_named_image_serves_from_job_to_job_when_it_is_mounted_through_fuse(image, tmp_path):
     """As it is for a user who is not root. That mount ends with the command that it was made for."""
     workspace = Workspace(tmp_path, INTERPRETER, config=[f"image={image}", "container=required"])
@@ -103,6 +104,7 @@ def test_a_named_image_serves_from_job_to_job_when_it_is_mounted_through_fuse(im
 
 
 @pytest.mark.slurm
+@pytest.mark.slow
 def test_slurms_jobs_run_in_the_container_with_their_gpu_and_the_users_code(slurm, image, own_code):
     workspace = Workspace(own_code, INTERPRETER, config=[f"image={image}"], prefix=slurm.prefix)
     given_one = "import os\nassert os.environ['CUDA_VISIBLE_DEVICES'] in '01'\n"

@@ -52,6 +52,7 @@ def test_an_op_is_one_job_on_one_gpu_and_a_cancelled_job_is_tried_again(slurm, w
     assert not workspace.processes  # although KERNELMILL_IDLE_S asks the servers to stay
 
 
+@pytest.mark.slow
 def test_the_next_run_waits_for_the_job_of_a_killed_one_and_keeps_its_work(slurm, workspace, tmp_path):
     killed = workspace.add("add", ADD_SPEC, {"v1": gated(tmp_path / "gate")}).start(flags=SLURM)
     until((tmp_path / "gate.reached").exists)
@@ -64,6 +65,7 @@ def test_the_next_run_waits_for_the_job_of_a_killed_one_and_keeps_its_work(slurm
     assert workspace.verdicts("add") == {"v1": "passed"} and len(slurm.jobs(workspace.root)) == 2
 
 
+@pytest.mark.slow
 def test_the_sbatch_example_runs_a_night_and_submits_the_next(slurm, workspace, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     main(["init", "--slurm", str(workspace.add("add", ADD_SPEC, {"v1": ADD}).root)])

@@ -3,7 +3,7 @@ import shutil
 import subprocess
 import sys
 
-from support import CHECKOUT, INTERPRETER
+from support import CHECKOUT, INTERPRETER, edited
 
 OPS = ["relu"]  # test_kernels.py has the others
 
@@ -12,6 +12,8 @@ def test_plain_snakemake_in_a_checkout_brings_its_ops_to_their_end(tmp_path):
     for folder in "pipeline", "profiles", "specs":
         shutil.copytree(CHECKOUT / folder, tmp_path / folder)
     shutil.copy(CHECKOUT / "Snakefile", tmp_path)
+    spec = tmp_path / "specs/relu/spec.yaml"
+    spec.write_text(edited(spec.read_text(), "gradients: [x]\n", ""))  # test_kernels.py has its backward pass
     command = [sys.executable, "-m", "snakemake", "--cores", "all", "--config", f"device={INTERPRETER}", "strict=true"]
     command.append(f"ops={','.join(OPS)}")
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -83,6 +83,7 @@ def test_a_failure_of_the_run_has_its_own_status_and_hides_no_regression(workspa
     assert len(history(workspace)) == 2
 
 
+@pytest.mark.slow
 def test_a_night_that_is_killed_is_taken_up_where_it_was(workspace, tmp_path):
     workspace.file("add", "v2.py").unlink()
     run = workspace.add("add", ADD_SPEC, {"held": gated(tmp_path / "gate")}).start(flags=[*NIGHTLY, "--cores", "2"])
@@ -97,6 +98,7 @@ def test_a_night_that_is_killed_is_taken_up_where_it_was(workspace, tmp_path):
     assert [set(night["versions"]) for night in history(workspace)] == [{"v1", "v2"}, {"v1", "held"}]
 
 
+@pytest.mark.slow
 def test_a_night_that_is_taken_up_in_another_environment_judges_again_there(workspace, monkeypatch):
     monkeypatch.chdir(workspace.root)
     open_night(plan_workspace(INTERPRETER, "0"), "2099-01-01T02-00-00Z")

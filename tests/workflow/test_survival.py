@@ -35,8 +35,8 @@ def start_until_held(workspace, gate):
     "end",
     [
         pytest.param(lambda run: run.kill(), id="kill -9"),
-        pytest.param(lambda run: os.killpg(run.pid, signal.SIGINT), id="Ctrl-C"),
-        pytest.param(lambda run: run.terminate(), id="kill"),
+        pytest.param(lambda run: os.killpg(run.pid, signal.SIGINT), id="Ctrl-C", marks=pytest.mark.slow),
+        pytest.param(lambda run: run.terminate(), id="kill", marks=pytest.mark.slow),
     ],
 )
 def test_a_run_that_is_ended_leaves_no_process_and_the_same_command_finishes_it(finished, tmp_path, monkeypatch, end):
@@ -105,6 +105,7 @@ def fill(disk):
             filler.write(bytes(2**16))
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_gives_no_verdict_and_loses_nothing(first_run, small_disk, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(small_disk / "cache"))
     workspace = first_run.copy_to(small_disk / "workspace")

@@ -102,6 +102,7 @@ def test_the_visible_cards_share_the_jobs_and_one_of_them_takes_all_the_times(fi
     assert {timing["gpu"] for table in tables for timing in table.values()} == {home}
 
 
+@pytest.mark.slow
 def test_a_new_version_far_behind_leaves_the_leaders_times_and_an_equal_one_leaves_the_winner(timed, cards):
     before = timed.ops["add"]["workloads"][0]["versions_us"]
     slow = edited(
@@ -114,6 +115,7 @@ def test_a_new_version_far_behind_leaves_the_leaders_times_and_an_equal_one_leav
     assert (timed.ops["add"]["best"], timed.ops["add"]["tied"]) == ("v2", ["v0", "v3"])
 
 
+@pytest.mark.slow
 def test_without_cupti_every_figure_is_labelled_and_cupti_can_be_demanded(cards, tmp_path):
     cards.set(cupti=False)
     workspace = Workspace(tmp_path, StandIns.LABEL).add("add", SPEC.partition("  - {N: 2}")[0], {"v1": ADD})

@@ -123,6 +123,7 @@ def test_a_bad_reference_is_the_specs_fault_and_gives_no_verdict(finished, body,
     assert (finished.verdicts("bad"), finished.ops["add"]["state"]) == ({"v1": None}, "end")
 
 
+@pytest.mark.slow
 def test_a_fault_of_the_machine_is_retried_and_never_a_verdict(finished, tmp_path):
     full = tmp_path / "the disk is full"
     full.touch()

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import os
 import sys
 import traceback
@@ -82,4 +83,5 @@ def _demand_end(settings: Settings, ops: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # collecting what has been imported would be a tenth of a short job
     sys.exit(main())
