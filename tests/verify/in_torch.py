@@ -14,6 +14,7 @@ from kernelmill.verify.cases.backward import with_backward
 from kernelmill.verify.cases.schedule import schedule, small_case
 from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.harness import Harness
+from kernelmill.verify.tolerance.bias import bias_over
 from kernelmill.verify.tolerance.compare import objection_in
 
 IMPORTS = "import torch\nimport torch.nn.functional as F\n"
@@ -53,7 +54,8 @@ def cases_of(harness, seed=0, every=3, budget=BUDGET):
 
 
 def objections(harness, body=None, cases=None):
-    """In words, for each case that is failed."""
+    """In words, for each case that is failed, and for a bias over all the others."""
+    biases = []
     for case in cases or cases_of(harness):
         try:
             drawn = DrawnCase(harness, case)
@@ -61,8 +63,13 @@ def objections(harness, body=None, cases=None):
             continue
         with torch.no_grad():
             found = answer_of(harness, body, drawn.inputs)
-        if objection := objection_in(drawn.judge(found)):
+        if objection := objection_in(tallies := drawn.judge(found)):
             yield f"{harness.describe(drawn.case)}, seed {case.seed}: {objection[1]}"
+        elif not all(tally.zeros_would_pass for tally in tallies):
+            names = [*drawn.outline.names, *harness.spec.mutates]
+            biases.append((case.dtype, {name: tally.bias for name, tally in zip(names, tallies, strict=True)}))
+    if fault := bias_over(biases):
+        yield fault.reason
 
 
 def first_objection(harness, body=None, cases=None):

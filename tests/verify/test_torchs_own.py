@@ -80,6 +80,15 @@ def test_a_running_sum_of_torchs_own_sets_no_allowance():
     assert not first_objection(harness, f"x = x.float(); {body}.bfloat16()", harness.spec.workload_cases)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_errors_that_happen_to_cancel_in_a_few_losses_are_no_bias_but_a_hundredth_is(seed):
+    inputs = {"x": {"shape": ["M", "K"]}, "w": {"shape": ["N", "K"]}, "at": {"shape": ["M"], "values": {"index": "N"}}}
+    body = "F.cross_entropy(F.linear(x, w).float(), at, reduction='none')"
+    harness = harness_for(inputs, body, {"M": 6, "K": 64, "N": 64}, ["bfloat16"])
+    assert first_objection(harness, None, cases_of(harness, seed)) is None
+    assert first_objection(harness, f"1.01 * {body}", cases_of(harness, seed))
+
+
 def test_a_bias_that_underflow_gives_a_normalised_row_is_allowed():
     """Its small elements vanish and the others grow, so its errors add up to nothing."""
     inputs = {name: {"shape": ["M", "N"], "values": "probabilities"} for name in "xyz"}

@@ -1,7 +1,6 @@
 """One whole validation of one kernel file: of its forward pass, or on a harness `with_backward`, of both passes."""
 
 import contextlib
-import statistics
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -31,12 +30,12 @@ from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.harness import Harness
 from kernelmill.verify.huge import in_chunks, releasing
 from kernelmill.verify.leniency import excuses, narrower_spec, plainer
+from kernelmill.verify.tolerance.bias import bias_over
 from kernelmill.verify.validator import PassedCall, Validator
 
 Refusals = list[tuple[Case, KernelFault | SpecError]]
 
 _STRESS_EVERY = 10
-_FEWEST_FOR_A_BIAS = 8
 _SANITIZED_CASES, _SANITIZED_ELEMENTS = 16, 2**18
 _COMPILED_ELEMENTS = 2**27  # a launcher may fill or copy tensors of this size on the CPU
 
@@ -82,7 +81,8 @@ class Validation:
             if plan.tall:
                 self._judge_tall(plan.tall)
             self.failing_case = None
-            self._check_bias()
+            if fault := bias_over((call.case.dtype, call.biases) for call in self._passed if not call.zeros_would_pass):
+                raise fault
             if harness.device.has_clock:
                 self._sanitize(sanitized)
             else:
@@ -236,16 +236,6 @@ class Validation:
             if isinstance(error, KernelFault) and error.verdict != "timeout":
                 raise
             self._not_covered.append(f"{harness.describe(case)}, for want of time")
-
-    def _check_bias(self) -> None:
-        """A result of a few values cannot show a bias, but many such results can."""
-        pooled: dict[tuple[str, str | None], list[float]] = {}
-        for passed in self._passed:
-            for output, bias in () if passed.zeros_would_pass else passed.biases.items():
-                pooled.setdefault((passed.case.dtype, output), []).append(bias)
-        for (dtype, output), biases in pooled.items():
-            if len(biases) >= _FEWEST_FOR_A_BIAS and abs(bias := statistics.fmean(biases)) > 1:
-                raise KernelFault("biased-over-cases", dtype, output=output, count=len(biases), factor=bias)
 
     def _sanitize(self, started: Worker | None) -> None:
         harness = self._harness
