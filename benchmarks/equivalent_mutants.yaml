@@ -103,3 +103,19 @@
   - 'linear_relu v4 new_barriers:'
   - 'linear_relu v4 new_buffers:'
   - 'linear_relu v4 linear_relu_deferred:'
+- why: The masked lanes of y are multiplied by those of dy, which are 0, and are not stored.
+  changes:
+  - 'softmax v4 gradient_sweeping: tl.load(y_ptr + row_start + offs_n, offs_n < N, other=0.0) -> tl.load(y_ptr + row_start + offs_n, offs_n < N, other=1.0)'
+  - 'softmax v4 gradient_on_chip: tl.load(y_ptr + offs, inside, other=0.0) -> tl.load(y_ptr + offs, inside, other=1.0)'
+- why: Any positive number of programs shares out the rows, and a row has at most 64 blocks for the 4 * sms.
+  changes:
+  - 'rms_norm v3 backward_by_columns: triton.cdiv(4 * sms, triton.cdiv(N, block_n)) -> (4 * sms) // (triton.cdiv(N, block_n))'
+- why: The edge is a multiple of the step.
+  changes:
+  - 'attention v3 attend: range(0, edge, BLOCK_N) -> range(0, edge - 1, BLOCK_N)'
+- why: Only a target that the spec does not allow is masked there.
+  changes:
+  - "cross_entropy v3 row_loss: tl.load(logits_ptr + row * N + target, (target >= 0) & (target < N), other=float('nan')) -> tl.load(logits_ptr + row * N + target, (target >= 0) & (target < N), other=0.0)"
+- why: Past K the other factor is 0, and rows past the group's end are not stored.
+  changes:
+  - 'grouped_matmul v1 multiply_strip: tl.load(x_ptr + offs_m * K + offs_k[None, :], (offs_m < end) & (offs_k[None, :] < K), other=0.0) -> tl.load(x_ptr + offs_m * K + offs_k[None, :], (offs_m < end) & (offs_k[None, :] < K), other=1.0)'
