@@ -119,3 +119,6 @@
 - why: Past K the other factor is 0, and rows past the group's end are not stored.
   changes:
   - 'grouped_matmul v1 multiply_strip: tl.load(x_ptr + offs_m * K + offs_k[None, :], (offs_m < end) & (offs_k[None, :] < K), other=0.0) -> tl.load(x_ptr + offs_m * K + offs_k[None, :], (offs_m < end) & (offs_k[None, :] < K), other=1.0)'
+- why: At 0 the tail is exactly one half, and so is the rest.
+  changes:
+  - 'gelu v3 exact_share: x < 0 -> x <= 0'

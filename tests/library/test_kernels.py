@@ -7,6 +7,7 @@ from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.cases.backward import with_backward
 from kernelmill.verify.cases.schedule import schedule
 from kernelmill.verify.drawn import DrawnCase
+from kernelmill.verify.validation import Validation
 from kernelmill.verify.validator import Validator
 from kernelmill.workspace.plan import version_files
 from library.harnesses import SPECS, harness_of
@@ -45,3 +46,9 @@ def test_every_op_has_three_versions_and_lists_them():
     for folder in SPECS.iterdir():
         listed = [version.file for version in harness_of(folder.name).spec.versions]
         assert listed == [path.name for path in version_files(folder, listed)] and len(listed) >= 3
+
+
+def test_a_validation_ends_while_it_holds_the_device_alone_as_in_a_second_try():
+    harness, kernel = harness_of("vector_add"), Kernel("v1.py", (SPECS / "vector_add/v1.py").read_bytes())
+    with harness.device.lock.exclusive():
+        assert "compiled for sm_90" in Validation(harness, kernel, seed=0).run().checks[0]

@@ -68,13 +68,14 @@ class Validation:
         cases = self._compilable(
             [*plan.steps, *plan.generated, *plan.special, *plan.workloads.values(), *plan.extremes]
         )
-        helpers = spare_cores() if harness.device.compiles else 0
+        is_alone = harness.device.lock.is_held  # as in a second try: other threads would wait for the device for ever
+        helpers = spare_cores() if harness.device.compiles and not is_alone else 0
         with compiling_ahead(harness, self._kernel, cases, helpers), contextlib.ExitStack() as stack:
             sanitized = None
             if not harness.device.has_clock:  # compiling needs no oracle, so another core can do it meanwhile
                 thread, compiler = stack.enter_context(ThreadPoolExecutor(1)), harness.kernel(self._kernel, "compile")
                 stack.callback(compiler.kill)
-                compiled = thread.submit(self._compile, compiler)
+                compiled = None if is_alone else thread.submit(self._compile, compiler)
             elif helpers and not harness.environment.without_sanitizer:  # it takes seconds to import torch
                 sanitized = stack.enter_context(contextlib.closing(harness.kernel(self._kernel, "sanitize")))
             workloads = self._judge_all()
@@ -86,7 +87,7 @@ class Validation:
             if harness.device.has_clock:
                 self._sanitize(sanitized)
             else:
-                count, refused = compiled.result()
+                count, refused = compiled.result() if compiled else self._compile(compiler)
                 self._refused += refused
                 self._checks.append(f"the bounds of every load and store; {count} cases compiled for sm_90")
                 self._try_far_ends()
