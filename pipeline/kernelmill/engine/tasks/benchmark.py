@@ -1,5 +1,6 @@
 """Times a version on each workload that it was judged on, or counts its traffic, and notes its kernels' facts."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 from kernelmill.benchmark.contenders import time_alone, timed_workloads, version_contender
@@ -37,14 +38,15 @@ def _measure(harness: Harness, kernel: Kernel, coverage: Coverage, configs: dict
     covered = {index: harness.spec.workload_cases[index] for index in coverage.workloads}
     facts: Facts = {"chip": harness.device.chip}
     timed = timed_workloads(harness, covered) if harness.device.has_clock else list(covered)
-    with ThreadPoolExecutor(1) as thread:  # describing needs no device
-        described = thread.submit(_describe, harness, kernel, timed, configs if harness.device.has_clock else {})
+    describe = functools.partial(_describe, harness, kernel, timed, configs if harness.device.has_clock else {})
+    with ThreadPoolExecutor(1) as thread:  # in a second try, it would wait for the device for ever
+        described = None if harness.device.lock.is_held else thread.submit(describe)
         if harness.device.has_clock:
             facts["configs"] = configs
             facts["timings"] = time_alone(harness, version_contender(harness, kernel, timed, configs))
         else:
             traffic = _count_traffic(harness, kernel, covered)
-    facts["compiled"] = described.result()
+    facts["compiled"] = described.result() if described else describe()
     if not harness.device.has_clock:
         if facts["compiled"].keys() != covered.keys():  # if the kernel is at fault, this raises
             with harness.kernel(kernel, "compile") as compiler:
