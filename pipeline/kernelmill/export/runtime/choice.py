@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch.utils._pytree import tree_leaves
 
+from kernelmill.export.runtime.arguments import tensors_in
 from kernelmill.export.runtime.limits import Call, IndexRange, Interval, Limits, Outside, check_size
 from kernelmill.export.runtime.overlap import may_overlap
 from kernelmill.export.runtime.routes import Route, is_as_wide, nearest
@@ -140,10 +141,6 @@ class Chooser:
     def _overlaps(self, values: Sequence[Any]) -> bool:
         changed = self.limits.changed(values)
         return any(sum(may_overlap(tensor, other) for other in tensors_in(values)) > 1 for tensor in changed)
-
-
-def tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
-    return [value for value in values if isinstance(value, torch.Tensor)]
 
 
 def _traits(value: Any) -> Any:

@@ -17,14 +17,11 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
+from kernelmill.export.runtime.arguments import tensors_in
 from kernelmill.export.runtime.autocast import Autocast, autocast_dtype
-from kernelmill.export.runtime.choice import Choice, Chooser, demands_kernels, tensors_in
+from kernelmill.export.runtime.choice import Choice, Chooser, demands_kernels
 from kernelmill.export.runtime.floats import Boxed
-from kernelmill.export.runtime.limits import (
-    Limits,
-    ScalarRule,
-    TensorRule,
-)
+from kernelmill.export.runtime.limits import Limits, ScalarRule, TensorRule
 from kernelmill.export.runtime.opaque import Opaque
 from kernelmill.export.runtime.overlap import share_storage
 from kernelmill.export.runtime.routes import Route
@@ -141,14 +138,14 @@ class Operator:
 
     def _for_a_kernel(self, values: Sequence[Any]) -> tuple[Sequence[Any], str | None]:
         """The arguments as autocast would have them, or why only torch can serve the call."""
-        tensors = tensors_in(values)
-        if _needs_gradients(values) and not self.training_routes:
+        tensors, is_training = tensors_in(values), _needs_gradients(values)
+        if is_training and not self.training_routes:
             return values, "gradients are needed, and no version has a backward pass"
         if any(map(_has_tangent, tensors)):
             return values, "tangents are needed"
         if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
             return values, "an input is sparse or nested"
-        if _needs_gradients(values):
+        if is_training:
             if torch._C._are_functorch_transforms_active():
                 return values, "gradients are needed under torch.func"
             for at, (rule, value) in enumerate(zip(self.limits.inputs, values, strict=True)):

@@ -5,12 +5,12 @@ Inductor would replace with its own random numbers. The backward pass runs the r
 """
 
 import contextlib
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from kernelmill.export.runtime.arguments import parameters_of, save, saved, tensors_in
 from kernelmill.export.runtime.autocast import autocast_dtype
 
 Tensors = list[torch.Tensor]
@@ -28,7 +28,7 @@ class Opaque:
         outline: Callable[..., Tensors],
     ) -> None:
         self._run = run
-        parameters = re.sub(r"\(\w+!\)", "", schema.partition(" -> ")[0])[1:-1]
+        parameters = parameters_of(schema)
         forward, backward = f"_{name}__torch", f"_{name}__torch_backward"
         library.define(f"{forward}(ScalarType? _autocast, {parameters}) -> Tensor[]")
         library.define(f"{backward}(Tensor[] _grads, ScalarType? _autocast, {parameters}) -> Tensor[]")
@@ -66,16 +66,14 @@ class Opaque:
         return [grad.clone(memory_format=torch.contiguous_format) for grad in found]
 
     def _differentiate(self, context: Any, grads: Tensors) -> tuple[torch.Tensor | None, ...]:
-        saved = iter(context.saved_tensors)
-        values = [next(saved) if value is torch.Tensor else value for value in context.values]
+        values, _ = saved(context)
         grads = [grad for grad, is_float in zip(grads, context.is_float, strict=True) if is_float]
         found = iter(self._call_backward(grads, *values))
         return tuple(next(found) if _is_float(value) else None for value in values)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
-    ctx.save_for_backward(*(value for value in inputs if isinstance(value, torch.Tensor)))
-    ctx.values = [torch.Tensor if isinstance(value, torch.Tensor) else value for value in inputs]
+    save(ctx, inputs)
     ctx.is_float = list(map(_is_float, output))
 
 
@@ -91,7 +89,7 @@ def _autocast(dtype: torch.dtype | None, values: Sequence[Any]) -> contextlib.Ab
 
 
 def _device_type(values: Sequence[Any]) -> str:
-    return next(value for value in values if isinstance(value, torch.Tensor)).device.type
+    return tensors_in(values)[0].device.type
 
 
 def _is_float(value: Any) -> bool:

@@ -6,13 +6,14 @@ the memory of any other. Otherwise, as after offloading or for a second backward
 """
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
 import torch
+
+from kernelmill.export.runtime.arguments import parameters_of, save, saved, tensors_in
 
 Tensors = list[torch.Tensor]
 
@@ -41,7 +42,7 @@ class Trained:
     ) -> None:
         self._run, self._blank_like = run, blank_like
         self._graphs: WeakKeyDictionary[torch.UntypedStorage, _Graph] = WeakKeyDictionary()
-        parameters = re.sub(r"\(\w+!\)", "", schema.partition(" -> ")[0])[1:-1]
+        parameters = parameters_of(schema)
         forward, backward = f"_{name}__train", f"_{name}__train_backward"
         tags = [torch.Tag.cudagraph_unsafe]  # the graph holds memory that torch.compile does not know of
         library.define(f"{forward}(int[] _trained, {parameters}) -> Tensor[]", tags=tags)
@@ -74,7 +75,7 @@ class Trained:
         return [*(output.data for output in graph.outputs), token]
 
     def _backward(self, grads: Tensors, results: Tensors, trained: list[int], *values: Any) -> Tensors:
-        graph, given = self._graphs.pop(results[-1].untyped_storage(), None), _tensors([*values, *results[:-1]])
+        graph, given = self._graphs.pop(results[-1].untyped_storage(), None), tensors_in([*values, *results[:-1]])
         if not graph or list(map(_place, graph.tensors)) != list(map(_place, given)):
             graph = self._graph_of(trained, values)
         pairs = [(output, grad) for output, grad in zip(graph.outputs, grads, strict=True) if output.requires_grad]
@@ -86,11 +87,11 @@ class Trained:
 
     def _graph_of(self, trained: list[int], values: Sequence[Any]) -> _Graph:
         # The caller's hooks, such as those of a checkpoint, have already seen what the compiled code saves.
-        with _under_autograd(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+        with _under_autograd(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda kept: kept):
             own = [value.data if isinstance(value, torch.Tensor) else value for value in values]
             leaves = [own[at].requires_grad_() for at in trained]
             outputs = self._run(*own)
-        return _Graph(leaves, outputs, _tensors([*own, *outputs]))
+        return _Graph(leaves, outputs, tensors_in([*own, *outputs]))
 
     def _as_promised(self, grad: torch.Tensor, taken: set[int]) -> torch.Tensor:
         """An operator's results may share no memory, with each other or with its arguments."""
@@ -101,10 +102,9 @@ class Trained:
         return grad
 
     def _differentiate(self, context: Any, grads: Tensors) -> tuple[torch.Tensor | None, ...]:
-        saved = iter(context.saved_tensors)
-        values = [next(saved) if value is torch.Tensor else value for value in context.values]
+        values, results = saved(context)
         found = dict(
-            zip(context.trained, self._call_backward(grads[:-1], list(saved), context.trained, *values), strict=True)
+            zip(context.trained, self._call_backward(grads[:-1], results, context.trained, *values), strict=True)
         )
         return None, *(found.get(at) for at in range(len(values)))
 
@@ -131,16 +131,11 @@ def _under_autograd() -> Iterator[None]:
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
     ctx.trained, *values = inputs
-    ctx.save_for_backward(*_tensors(values), *output)
-    ctx.values = [torch.Tensor if isinstance(value, torch.Tensor) else value for value in values]
+    save(ctx, values, output)
 
 
 def _token(like: torch.Tensor) -> torch.Tensor:
     return like.new_empty(1, dtype=torch.uint8)
-
-
-def _tensors(values: Sequence[Any]) -> Tensors:
-    return [value for value in values if isinstance(value, torch.Tensor)]
 
 
 def _place(tensor: torch.Tensor) -> Any:

@@ -77,9 +77,8 @@ class Spread:
 
     def expectation(self) -> Expectation:
         spread = self._narrow.maximum(_typical(self._narrow)) if self._narrow.any() else self._nothing
-        by_chance = (
-            max(self._truth.numel(), 1) ** -0.5
-        )  # what is left of independent errors, whatever a few runs showed
+        # A mean keeps this much of independent errors, even if they have cancelled in the few runs so far.
+        by_chance = max(self._truth.numel(), 1) ** -0.5
         shares = self._shared_in_row, self._shared_in_all.clamp(min=by_chance)
         return Expectation(self._truth, self._noise, self._rounding, spread, *shares, free=self._free)
 
