@@ -4,7 +4,8 @@ In v3 the tensor cores idle while a program takes its softmax. Here one persiste
 only loads, and two warpgroups of 64 queries each. A warpgroup starts this step's scores and the last step's weighted
 values together, and takes the softmax while the second product runs. The two also take turns at starting their
 products, so that one's softmax falls into the other's turn. With `causal` a program takes a long and a short tile in a
-row, which evens out the work. Exact float32 products miss the tensor cores, and take the kernel of v1.
+row, which evens out the work. Exact float32 products miss the tensor cores, and heads of over 128 channels do not fit
+beside their scores. Both take the kernel of v1.
 Traffic: as v3.
 """
 
@@ -98,12 +99,12 @@ def next_tile(tile, run):
 
 
 @gluon.jit
-def place_of(tile, H, S, CAUSAL: gl.constexpr):
+def place_of(tile, H, T, S, CAUSAL: gl.constexpr):
     """Its batch, head, first query and steps. A head's tiles go last, first, second to last, second and so on."""
-    tiles = gl.cdiv(S, BLOCK)
+    tiles, steps = gl.cdiv(T, BLOCK), gl.cdiv(S, BLOCK)
     head, within = tile // tiles, tile % tiles
     row = gl.where(within % 2 == 0, tiles - 1 - within // 2, within // 2)
-    return head // H, head % H, row * BLOCK, row + 1 if CAUSAL else tiles
+    return head // H, head % H, row * BLOCK, gl.minimum(row + 1, steps) if CAUSAL else steps
 
 
 @gluon.jit
@@ -111,10 +112,10 @@ def load_tiles(descs, rings, work, group, CAUSAL: gl.constexpr):
     """Loads in the order of use. Keys go from the last to the first, so that only the first step needs a mask."""
     q_desc, k_desc, v_desc = descs
     q_ring, k_ring, v_ring = rings
-    tiles, run, H, S = work
+    tiles, run, H, T, S, _ = work
     tile, queries, n = gl.program_id(0) * run, 0, 0
     while tile < tiles:
-        b, h, top, steps = place_of(tile, H, S, CAUSAL)
+        b, h, top, steps = place_of(tile, H, T, S, CAUSAL)
         fill(k_ring, n, k_desc, b, h // group, (steps - 1) * BLOCK)
         fill(q_ring, queries, q_desc, b, h, top)
         fill(q_ring, queries + 1, q_desc, b, h, top + ROWS)
@@ -163,12 +164,11 @@ def store_rows(desc, buffer, rows, b, h, start):
 def attend_rows(out_desc, outs, rings, turns, work, SIDE: gl.constexpr, CAUSAL: gl.constexpr, IN_TURNS: gl.constexpr):
     """One warpgroup's half of each tile."""
     D: gl.constexpr = out_desc.block_shape[3]
-    SCALE: gl.constexpr = LOG2_E * D**-0.5
     q_ring, k_ring, v_ring = rings
-    tiles, run, H, S = work
+    tiles, run, H, T, S, rate = work
     tile, queries, n = gl.program_id(0) * run, SIDE, 0
     while tile < tiles:
-        b, h, top, steps = place_of(tile, H, S, CAUSAL)
+        b, h, top, steps = place_of(tile, H, T, S, CAUSAL)
         q = take(q_ring, queries)
         scoring = start_scores(q, k_ring, turns, n, SIDE, IN_TURNS)
         if IN_TURNS:
@@ -176,12 +176,12 @@ def attend_rows(out_desc, outs, rings, turns, work, SIDE: gl.constexpr, CAUSAL: 
         scores = hopper.warpgroup_mma_wait(0, deps=[scoring])
         release(k_ring, n)
 
-        offs_m = SIDE * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, accumulator(BLOCK)))[:, None]
-        offs_n = gl.arange(0, BLOCK, gl.SliceLayout(0, accumulator(BLOCK)))[None, :]
-        seen = offs_n <= offs_m if CAUSAL else offs_n < S - (steps - 1) * BLOCK
+        offs_m = top + SIDE * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, accumulator(BLOCK)))[:, None]
+        offs_n = (steps - 1) * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(0, accumulator(BLOCK)))[None, :]
+        seen = offs_n <= gl.minimum(offs_m, S - 1) if CAUSAL else offs_n < S
         scores = gl.where(seen, scores, float("-inf"))
         peak = gl.max(scores, 1)
-        scores = gl.exp2((scores - peak[:, None]) * SCALE)
+        scores = gl.exp2((scores - peak[:, None]) * rate)
         mass, weights = gl.sum(scores, 1), as_operand(scores, out_desc.dtype, D)
         total = gl.zeros([ROWS, D], gl.float32, accumulator(D))
 
@@ -193,8 +193,8 @@ def attend_rows(out_desc, outs, rings, turns, work, SIDE: gl.constexpr, CAUSAL: 
             scores = hopper.warpgroup_mma_wait(1, deps=[scoring])  # products end in order
             release(k_ring, step)
             higher = gl.maximum(peak, gl.max(scores, 1))
-            scores = gl.exp2((scores - higher[:, None]) * SCALE)
-            fade = gl.exp2((peak - higher) * SCALE)
+            scores = gl.exp2((scores - higher[:, None]) * rate)
+            fade = gl.exp2((peak - higher) * rate)
             peak, mass = higher, mass * fade + gl.sum(scores, 1)
             take(v_ring, step - 1)  # passes at once, but its branch keeps ptxas from moving the next wait up
             total = hopper.warpgroup_mma_wait(0, deps=[adding])
@@ -210,11 +210,13 @@ def attend_rows(out_desc, outs, rings, turns, work, SIDE: gl.constexpr, CAUSAL: 
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["tiles", "run", "H", "S", "group"])
-def attend(q_desc, k_desc, v_desc, out_desc, tiles, run, H, S, group, CAUSAL: gl.constexpr, IN_TURNS: gl.constexpr):
+@gluon.jit(do_not_specialize=["tiles", "run", "H", "T", "S", "group"])
+def attend(
+    q_desc, k_desc, v_desc, out_desc, tiles, run, H, T, S, group, scale, CAUSAL: gl.constexpr, IN_TURNS: gl.constexpr
+):
     STAGES: gl.constexpr = 256 // q_desc.block_shape[3]  # 128 KiB of keys and values
     rings = new_ring(q_desc, 2, 1), new_ring(k_desc, STAGES, 2), new_ring(v_desc, STAGES, 2)
-    outs, turns, work = new_buffers(out_desc, 2), new_barriers(2, 1), (tiles, run, H, S)
+    outs, turns, work = new_buffers(out_desc, 2), new_barriers(2, 1), (tiles, run, H, T, S, LOG2_E * scale)
     hopper.fence_async_shared()
     gl.warp_specialize(
         [
@@ -227,51 +229,62 @@ def attend(q_desc, k_desc, v_desc, out_desc, tiles, run, H, S, group, CAUSAL: gl
     )
 
 
-@triton.jit(do_not_specialize=["S"])
-def attend_exactly(q_ptr, k_ptr, v_ptr, out_ptr, S, group, CAUSAL: tl.constexpr, D: tl.constexpr, TILE: tl.constexpr):
-    tiles = tl.cdiv(S, TILE)
+@triton.jit
+def load_rows(ptr, head, offs, S, D, BLOCK_D: tl.constexpr):
+    offs_d = tl.arange(0, BLOCK_D)
+    return tl.load(ptr + head * S * D + (offs[:, None] * D + offs_d), (offs[:, None] < S) & (offs_d < D), other=0.0)
+
+
+@triton.jit(do_not_specialize=["T", "S", "group"])
+def attend_plainly(
+    q_ptr, k_ptr, v_ptr, out_ptr, T, S, D, group, scale, CAUSAL: tl.constexpr, TILE: tl.constexpr, BLOCK_D: tl.constexpr
+):
+    tiles = tl.cdiv(T, TILE)
     head = (tl.program_id(0) // tiles).to(tl.int64)
     top = tl.program_id(0) % tiles * TILE
-    offs_m = top + tl.arange(0, TILE)[:, None]
-    offs_d = head * S * D + tl.arange(0, D)[None, :]
-    offs_kv = head // group * S * D + tl.arange(0, D)[None, :]
-    q = tl.load(q_ptr + offs_m * D + offs_d, offs_m < S, other=0.0)
+    offs_m, offs_d = top + tl.arange(0, TILE), tl.arange(0, BLOCK_D)
+    q = load_rows(q_ptr, head, offs_m, T, D, BLOCK_D)
 
     peak = tl.full((TILE,), float("-inf"), tl.float32)
     mass = tl.zeros((TILE,), tl.float32)
-    total = tl.zeros((TILE, D), tl.float32)
-    for start in range(0, top + 1 if CAUSAL else S, TILE):
+    total = tl.zeros((TILE, BLOCK_D), tl.float32)
+    for start in range(0, tl.minimum(top + 1, S) if CAUSAL else S, TILE):
         offs_n = start + tl.arange(0, TILE)
-        k = tl.load(k_ptr + offs_n[:, None] * D + offs_kv, offs_n[:, None] < S, other=0.0)
-        v = tl.load(v_ptr + offs_n[:, None] * D + offs_kv, offs_n[:, None] < S, other=0.0)
-        seen = offs_n[None, :] <= offs_m if CAUSAL else offs_n[None, :] < S
+        k = load_rows(k_ptr, head // group, offs_n, S, D, BLOCK_D)
+        v = load_rows(v_ptr, head // group, offs_n, S, D, BLOCK_D)
+        seen = offs_n[None, :] <= tl.minimum(offs_m, S - 1)[:, None] if CAUSAL else offs_n[None, :] < S
         scores = tl.where(seen, tl.dot(q, k.T, input_precision="ieee"), float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp((scores - higher[:, None]) * D**-0.5)
-        fade = tl.exp((peak - higher) * D**-0.5)
+        weights = tl.exp((scores - higher[:, None]) * scale)
+        fade = tl.exp((peak - higher) * scale)
         peak, mass = higher, mass * fade + tl.sum(weights, 1)
-        total = tl.dot(weights, v, total * fade[:, None], input_precision="ieee")
-    tl.store(out_ptr + offs_m * D + offs_d, total / mass[:, None], offs_m < S)
+        total = tl.dot(weights.to(v.dtype), v, total * fade[:, None], input_precision="ieee")
+    inside = (offs_m[:, None] < T) & (offs_d < D)
+    tl.store(out_ptr + head * T * D + (offs_m[:, None] * D + offs_d), total / mass[:, None], inside)
 
 
 def tiles_of(x, rows):
     *outer, inner = x.stride()
     if inner != 1 or x.data_ptr() % 16 or any(not stride or stride * x.itemsize % 16 for stride in outer):
         x = x.new_empty(x.shape).copy_(x)
-    return TensorDescriptor(x, list(x.shape), list(x.stride()), [1, 1, rows.value, x.shape[3]], swizzled(4))
+    block = [1, 1, rows.value, triton.next_power_of_2(x.shape[3])]
+    return TensorDescriptor(x, list(x.shape), list(x.stride()), block, swizzled(4))
 
 
 def solve(q, k, v, causal, config=None):
-    B, H, S, D = q.shape
-    out, group = q.new_empty(q.shape), H // k.shape[1]
-    if q.dtype == torch.float32:
+    (B, H, T, D), (_, G, S, _) = q.shape, k.shape
+    out, rest = q.new_empty(q.shape), (H // G, D**-0.5, causal)
+    if q.dtype == torch.float32 or D > 128:
         inputs = [x.contiguous() for x in (q, k, v)]
-        attend_exactly[(B * H * triton.cdiv(S, 32),)](*inputs, out, S, group, causal, D, TILE=32, num_warps=8)
+        tile, warps, stages = (32, 8, 1) if q.dtype == torch.float32 else (64, 4, 2)
+        attend_plainly[(B * H * triton.cdiv(T, tile),)](
+            *inputs, out, T, S, D, *rest, tile, triton.next_power_of_2(D), num_warps=warps, num_stages=stages
+        )
         return out
     sms = torch.cuda.get_device_properties(q.device).multi_processor_count
-    tiles = B * H * triton.cdiv(S, BLOCK.value)
+    tiles = B * H * triton.cdiv(T, BLOCK.value)
     run = 2 if causal and tiles > sms else 1
     descs = tiles_of(q, ROWS), tiles_of(k, BLOCK), tiles_of(v, BLOCK), tiles_of(out, ROWS)
     in_turns = (config or CONFIGS[0])["in_turns"]
-    attend[(min(triton.cdiv(tiles, run), sms),)](*descs, tiles, run, H, S, group, causal, in_turns, num_warps=4)
+    attend[(min(triton.cdiv(tiles, run), sms),)](*descs, tiles, run, H, T, S, *rest, in_turns, num_warps=4)
     return out

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 
 
-def reference(logits, target, *, ignore_index, reduction):
-    return F.cross_entropy(logits, target, ignore_index=ignore_index, reduction=reduction)
+def reference(logits, target, *, ignore_index=-100, reduction="mean", **others):
+    return F.cross_entropy(logits, target, ignore_index=ignore_index, reduction=reduction, **others)
 
 
 def make_inputs(axes, dtype, generator, device):

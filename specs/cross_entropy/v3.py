@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+FEW_ROWS = 1024  # fewer leave room on the GPU for larger programs
 GROUP = tl.constexpr(8)  # neighbours that share a maximum: one load of 16 bytes in half precision
 LOWEST = tl.constexpr(-3.4028234e38)  # finite, or a first group that is all -inf would give -inf - -inf
 
@@ -71,7 +72,7 @@ def forward(logits, target, ignore_index, reduction, sums=None, count=None):
     M, N = logits.shape
     logits, target = logits.contiguous(), target.contiguous()
     loss = logits.new_empty(M, dtype=logits.dtype if reduction == "none" else torch.float32)
-    block_n = min(max(triton.next_power_of_2(N), 512), 2048)
+    block_n = min(max(triton.next_power_of_2(N), 512), 2048 if M >= FEW_ROWS else 16384)
     row_loss[(M,)](logits, target, loss, sums, N, ignore_index, block_n, num_warps=block_n // 512)
     if reduction == "none":
         return loss

@@ -3,7 +3,7 @@ inputs:
   x: {shape: [M, N]}
   weight: {shape: [N]}
   bias: {shape: [N]}
-  eps: {choice: [1.0e-5, 1.0e-2]}
+  eps: {float: [1.0e-12, 1.0]}
 gradients: [x, weight, bias]
 dtypes: [float32, float16, bfloat16]
 axes:
@@ -11,12 +11,12 @@ axes:
   N: {max: 262144}
 batch_axes: [M]
 workloads:
-  - {M: 65536, N: 768, dtype: bfloat16}
-  - {M: 16384, N: 4096, dtype: bfloat16}
-  - {M: 4096, N: 16384, dtype: bfloat16}
-  - {M: 8, N: 768, dtype: bfloat16, weight: 0.1}
-  - {M: 262144, N: 128, dtype: bfloat16}
-  - {M: 16384, N: 3001, dtype: bfloat16}
+  - {M: 65536, N: 768, eps: 1.0e-5, dtype: bfloat16}
+  - {M: 16384, N: 4096, eps: 1.0e-5, dtype: bfloat16}
+  - {M: 4096, N: 16384, eps: 1.0e-5, dtype: bfloat16}
+  - {M: 8, N: 768, eps: 1.0e-5, dtype: bfloat16, weight: 0.1}
+  - {M: 262144, N: 128, eps: 1.0e-5, dtype: bfloat16}
+  - {M: 16384, N: 3001, eps: 1.0e-5, dtype: bfloat16}
 baselines:
   liger: liger_kernel.transformers.functional.liger_layer_norm
 versions:

@@ -176,7 +176,7 @@ def backward_on_chip(x, dy, weight, dx, eps, sms):
     block_m = max(4096 // block_n, 1)
     programs = min(triton.cdiv(M, block_m), sms if block_n > 4096 else 2 * sms)
     parts = x.new_empty(programs, 2, N, dtype=torch.float32)
-    warps = block_m * block_n // 512
+    warps = 4 if 256 <= block_n <= 2048 else block_m * block_n // 512  # with 8, rows of 768 took 1.5x as long
     gradients_on_chip[(programs,)](x, dy, weight, dx, parts, M, N, eps, block_m, block_n, num_warps=warps)
     return parts
 

@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 LOGITS_AT_ONCE = 2**27
 
 
-def reference(x, weight, target, *, reduction):
+def reference(x, weight, target, *, reduction="mean"):
     return F.cross_entropy(F.linear(x, weight).float(), target, reduction=reduction)
 
 

@@ -21,3 +21,4 @@ versions:
   - {file: v1.py, note: some rows of logits at a time; the backward pass makes them again}
   - {file: v2.py, note: the gradients are made in the forward pass}
   - {file: v3.py, note: one sweep for the loss and a second from the L2}
+  - {file: v4.py, note: the softmax in the epilogue of the first matmul}

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 IGNORED = tl.constexpr(-100)
+GAIN = tl.constexpr(2.0**15)  # on the logits' gradient, or float16 would lose what a scaled loss makes large again
 LOGITS_AT_ONCE = 2**27
 
 
@@ -37,7 +38,7 @@ def row_loss(logits_ptr, target_ptr, loss_ptr, N, SLOPES: tl.constexpr, BLOCK_N:
         for start in range(0, N, BLOCK_N):
             offs_n = start + lanes
             slopes = tl.exp(load_logits(row_ptr, offs_n, N) - peak) * (1 / total) - (offs_n == target)
-            tl.store(row_ptr + offs_n, tl.where(target == IGNORED, 0.0, slopes), offs_n < N)
+            tl.store(row_ptr + offs_n, tl.where(target == IGNORED, 0.0, slopes * GAIN), offs_n < N)
 
 
 @triton.jit
@@ -49,11 +50,11 @@ def reduce_losses(loss_ptr, target_ptr, out_ptr, divisor_ptr, M, MEAN: tl.conste
         total += tl.load(loss_ptr + offs_m, offs_m < M, other=0.0)
         count += tl.load(target_ptr + offs_m, offs_m < M, other=IGNORED) != IGNORED
     tl.store(out_ptr, tl.sum(total) / (tl.sum(count) if MEAN else 1))
-    tl.store(divisor_ptr, tl.maximum(tl.sum(count), 1) if MEAN else 1)
+    tl.store(divisor_ptr, (tl.maximum(tl.sum(count), 1) if MEAN else 1) * GAIN)
 
 
 def in_chunks(x, weight, target, reduction, dx=None, dweight=None):
-    """The loss, and what its sum was divided by. It fills in those of the sum's float32 gradients that it is given."""
+    """The loss, and what to divide its gradients by. It fills in those of them that it is given, in float32."""
     (M, _), N = x.shape, len(weight)
     chunks = triton.cdiv(M, max(LOGITS_AT_ONCE // N, 1))
     rows, block_n = triton.cdiv(M, chunks), min(max(triton.next_power_of_2(N), 512), 4096)

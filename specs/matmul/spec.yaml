@@ -6,9 +6,9 @@ inputs:
 dtypes: [float32, float16, bfloat16]
 axes:
   M: {max: 32768}
-  N: {max: 32768}
+  N: {max: 262144}
   K: {max: 32768}
-where: ["M*N <= 2**29"]  # the judge holds several copies of a result
+where: ["M*N <= 2**29", "K*N <= 2**30"]  # the judge holds several copies of each
 batch_axes: [M]
 workloads:
   - {M: 4096, N: 4096, K: 4096, dtype: bfloat16}

@@ -20,7 +20,8 @@ SHORTEST_SLICE = 256  # a multiple of every BLOCK_K
 
 # A tile is [rows, columns, terms, stages]. `skinny` lacks the rows and is for products that have few: through TMA if
 # `slices` is 0, else through pointers with K in that many parts. The other keys are for all other products.
-DEFAULT = {"tile": [128, 256, 64, 4], "band": 16, "schedule": "fused", "skinny": [64, 128, 8], "slices": 0}
+TILES = [128, 256, 64, 4], [128, 128, 64, 5], [64, 128, 128, 4], [64, 64, 128, 6], [64, 32, 256, 4]
+DEFAULT = {"tile": TILES[0], "band": 16, "schedule": "fused", "skinny": [64, 128, 8], "slices": 0}
 CONFIGS = [
     DEFAULT,
     DEFAULT | {"band": 8, "skinny": [64, 256, 5]},
@@ -148,8 +149,8 @@ def default_config(c, K, sms):
     """The largest tile that keeps most of the card at work. A long sum into a few narrow tiles is split."""
     M, N = c.shape
     if M > SKINNY:
-        filling = [tile for tile in ([128, 256, 64, 4], [128, 128, 64, 5]) if count_tiles(c, tile) > sms // 2]
-        return DEFAULT | {"tile": filling[0] if filling else [64, 64, 128, 6]}
+        filling = [tile for tile in TILES if tile[0] < 2 * M and count_tiles(c, tile) > sms // 2]
+        return DEFAULT | {"tile": filling[0] if filling else TILES[-1]}
     if triton.cdiv(N, 64) > sms:
         return DEFAULT | {"skinny": [64, 128, 6]}  # so that two programs fit an SM
     narrow_tiles = triton.cdiv(N, 32)

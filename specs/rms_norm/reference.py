@@ -3,5 +3,6 @@
 import torch.nn.functional as F
 
 
-def reference(x, weight, eps):
+def reference(x, weight, eps=2**-23):
+    """The default is what torch takes in each of the spec's dtypes."""
     return F.rms_norm(x, weight.shape, weight, eps)

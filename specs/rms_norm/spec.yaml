@@ -2,7 +2,7 @@ op: rms_norm
 inputs:
   x: {shape: [M, N]}
   weight: {shape: [N]}
-  eps: {choice: [1.0e-6, 1.0e-2]}
+  eps: {float: [1.0e-12, 1.0]}
 gradients: [x, weight]
 dtypes: [float32, float16, bfloat16]
 axes:
@@ -10,10 +10,10 @@ axes:
   N: {max: 262144}
 batch_axes: [M]
 workloads:
-  - {M: 16384, N: 4096, dtype: bfloat16}
-  - {M: 8, N: 4096, dtype: bfloat16, weight: 0.1}
-  - {M: 524288, N: 128, dtype: bfloat16}
-  - {M: 16384, N: 3001, dtype: bfloat16}
+  - {M: 16384, N: 4096, eps: 1.0e-6, dtype: bfloat16}
+  - {M: 8, N: 4096, eps: 1.0e-6, dtype: bfloat16, weight: 0.1}
+  - {M: 524288, N: 128, eps: 1.0e-6, dtype: bfloat16}
+  - {M: 16384, N: 3001, eps: 1.0e-6, dtype: bfloat16}
 baselines:
   liger: liger_kernel.transformers.functional.liger_rms_norm
 versions:

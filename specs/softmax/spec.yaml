@@ -24,3 +24,4 @@ versions:
   - {file: v2.py, note: the maximum and the sum in one sweep}
   - {file: v3.py, note: rows that fit stay on the chip}
   - {file: v4.py, note: the second sweep comes from the L2}
+  - {file: v5.py, note: aligned loads at any width; a few long rows are split}

@@ -18,17 +18,19 @@ from support import edited
 FOLDER = SPECS / "attention"
 CASES = [
     # Whole tiles below the diagonal, and a ragged one on it.
-    Case(axes={"B": 1, "H": 1, "G": 1, "S": 257, "D": 64}, dtype="bfloat16", scalars={"causal": True}, seed=1),
+    Case(
+        axes={"B": 1, "H": 1, "G": 1, "T": 257, "S": 257, "D": 64}, dtype="bfloat16", scalars={"causal": True}, seed=1
+    ),
     # Whole tiles and a ragged one, in rows that TMA reads in place and rows that it cannot.
     Case(
-        axes={"B": 1, "H": 1, "G": 1, "S": 130, "D": 128},
+        axes={"B": 1, "H": 1, "G": 1, "T": 70, "S": 130, "D": 80},
         dtype="float16",
         scalars={"causal": False},
         layouts={"q": "offset", "k": "sliced", "v": "transposed"},
         seed=2,
     ),
     # A whole band of heads and a narrow one, with two tiles each, and keys that five heads share.
-    Case(axes={"B": 2, "H": 5, "G": 1, "S": 33, "D": 64}, dtype="float32", scalars={"causal": True}, seed=3),
+    Case(axes={"B": 2, "H": 5, "G": 1, "T": 40, "S": 33, "D": 64}, dtype="float32", scalars={"causal": True}, seed=3),
 ]
 
 
@@ -55,19 +57,19 @@ def test_the_oracle_follows_the_formula_when_it_takes_two_queries_at_a_time(caus
         torch.testing.assert_close(names[function](q, k, v, causal), wanted, rtol=0, atol=1e-12)
 
 
-@pytest.mark.parametrize(("causal", "pairs"), [(False, 25), (True, 15)])
-def test_the_floor_counts_only_the_keys_that_a_query_sees(harness, causal, pairs):
-    case = Case(axes={"B": 2, "H": 3, "G": 3, "S": 5, "D": 64}, dtype="float16", scalars={"causal": causal})
+@pytest.mark.parametrize(("causal", "T", "pairs"), [(False, 5, 25), (True, 5, 15), (True, 2, 3), (True, 7, 25)])
+def test_the_floor_counts_only_the_keys_that_a_query_sees(harness, causal, T, pairs):
+    case = Case(axes={"B": 2, "H": 3, "G": 3, "T": T, "S": 5, "D": 64}, dtype="float16", scalars={"causal": causal})
     assert DrawnCase(harness, case).outline.flops == 2 * 3 * pairs * 4 * 64
 
 
 def test_weights_may_be_rounded_where_the_values_cancel_but_a_bias_still_shows(harness):
-    axes, ranges = {"B": 8, "H": 64, "G": 64, "S": 3, "D": 64}, {"k": "small", "v": "tied"}
+    axes, ranges = {"B": 8, "H": 64, "G": 64, "T": 3, "S": 3, "D": 64}, {"k": "small", "v": "tied"}
     drawn = DrawnCase(harness, Case(axes=axes, dtype="bfloat16", scalars={"causal": False}, ranges=ranges))
     torchs = harness.reference.returned(drawn.inputs)[0]
     assert drawn.tally([torchs])[0].objection is None
     assert drawn.tally([(1.02 * torchs.float()).bfloat16()])[0].objection  # all its weights may be 0.4% high at once
-    axes = {"B": 1, "H": 4, "G": 4, "S": 100, "D": 64}
+    axes = {"B": 1, "H": 4, "G": 4, "T": 100, "S": 100, "D": 64}
     drawn = DrawnCase(harness, Case(axes=axes, dtype="bfloat16", scalars={"causal": False}))
     assert drawn.tally([(1.01 * harness.reference.oracle(drawn.inputs)[0]).bfloat16()])[0].objection
 
@@ -75,7 +77,7 @@ def test_weights_may_be_rounded_where_the_values_cancel_but_a_bias_still_shows(h
 @pytest.mark.parametrize(("heads", "keys", "q"), [(256, 7, "shifted"), (1024, 2, "unit")])
 def test_float32_scores_may_be_summed_in_another_order_than_torchs(harness, heads, keys, q):
     """As tl.dot does on a GPU. Under the interpreter it shares torch's order, and so its errors."""
-    axes, ranges = {"B": heads // 256, "H": 256, "G": 256, "S": keys, "D": 128}, {"q": q, "k": "shifted"}
+    axes, ranges = {"B": heads // 256, "H": 256, "G": 256, "T": keys, "S": keys, "D": 128}, {"q": q, "k": "shifted"}
     drawn = DrawnCase(harness, Case(axes=axes, dtype="float32", scalars={"causal": False}, ranges=ranges, seed=1))
     q, k, v, _ = drawn.inputs.values()
     scores = sum(q[..., [d]] * k[..., [d]].mT for d in reversed(range(128)))
@@ -87,11 +89,13 @@ def test_float32_scores_may_be_summed_in_another_order_than_torchs(harness, head
 
 
 def test_a_kernel_passes_that_sums_its_scores_so(harness):
-    last_partial_sum = "tl.sum(tl.cumsum(q[:, None] * k[None, :], 2) * (tl.arange(0, D) == D - 1), 2)"
+    last_partial_sum = "tl.sum(tl.cumsum(q[:, None] * k[None, :], 2) * (tl.arange(0, BLOCK_D) == BLOCK_D - 1), 2)"
     source = edited(
-        (FOLDER / "v1.py").read_text(), 'seen, tl.dot(q, k.T, input_precision="ieee")', f"seen, {last_partial_sum}"
+        (FOLDER / "v1.py").read_text(),
+        'CAUSAL), tl.dot(q, k.T, input_precision="ieee")',
+        f"CAUSAL), {last_partial_sum}",
     )
-    axes, ranges = {"B": 1, "H": 64, "G": 64, "S": 7, "D": 128}, {"q": "shifted", "k": "shifted"}
+    axes, ranges = {"B": 1, "H": 64, "G": 64, "T": 7, "S": 7, "D": 128}, {"q": "shifted", "k": "shifted"}
     (passed,) = judge(
         harness, source, [Case(axes=axes, dtype="float32", scalars={"causal": False}, ranges=ranges, seed=1)]
     )
@@ -107,7 +111,7 @@ def test_a_version_is_right_over_several_tiles(harness, version):
     ("case", "right", "wrong"),
     [
         (0, "total * fade[:, None]", "total"),
-        (1, "else offs_n < S\n", "else offs_n <= S\n"),
+        (1, "(ROWS, 1), S - 1,", "(ROWS, 1), S,"),
         (2, "heads - first", "heads"),
     ],
 )

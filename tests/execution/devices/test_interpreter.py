@@ -40,6 +40,7 @@ RIGHT = {
     "sets the device": before_launch("torch.cuda.set_device(x.device)"),
     "guards the device": before_launch("with torch.cuda._DeviceGuard(0):\n        pass"),
     "counts the devices": add(top="import torch\nassert torch.cuda.device_count() == 1"),
+    "a constant comes first": add("x + y", "ONE * (x + y)", top="import triton.language as tl\nONE = tl.constexpr(1)"),
     "value of a constant": add("tl.arange(0, BLOCK)", "tl.arange(0, BLOCK.value)"),
     "tensor descriptor": before_store(
         "x *= tl.make_tensor_descriptor(ones_ptr, [1024], [1], [BLOCK]).load([0])",

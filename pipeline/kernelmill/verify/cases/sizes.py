@@ -20,6 +20,7 @@ _AWKWARD = (
 _ALIGNED = (16, 48, 80, 144, 272, 512, 784, 1168, 2048, 4112)  # multiples of 16, but mostly not of a tile
 _FEW_ROWS = (2, 6, 12, 18, 30)  # small, and mostly whole steps of a stride of 2 or 3
 _TILE_ROWS = 16  # a product's programs take at least this many rows each
+_TILE_COLUMNS = 64  # and with each step this many of another input's, as attention does of the keys
 
 
 def ladder(spec: Spec, axis: str) -> list[int]:
@@ -103,7 +104,11 @@ def cost(spec: Spec, case: Case) -> Budget:
     batch, shapes, pixels = math.prod(case.batch), list(spec.shapes(case).values()), pixel_axes(spec)
     if pixels:  # with few channels and many filters, the result is far larger than any input
         shapes.append([case.axes[axis] for axis in pixels + _filter_axes(spec)])
-    rows = count(case.axes[axis] for axis in pixels or outer_axes(spec))
+    axes = pixels or outer_axes(spec)
+    rows: float = count(case.axes[axis] for axis in axes)
+    if not (pixels or is_row_wise(spec)):
+        of_one = max(count(case.axes[axis] for axis in axes if axis in each.names) for each in spec.tensors.values())
+        rows = max(of_one, rows / _TILE_COLUMNS)
     return Budget(
         elements=max(map(count, shapes)),
         volume=batch * count(case.axes.values()),

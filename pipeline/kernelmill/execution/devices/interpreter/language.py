@@ -44,6 +44,7 @@ _LIBDEVICE: dict[str, Hook] = {name: getattr(np, name) for name in _SAME_IN_NUMP
         for name in ("cos", "exp", "log", "log2", "log10", "pow", "sin", "tan", "tanh")
     },
 }
+_OPERATORS = "add and eq floordiv ge gt le lshift lt mod mul ne or rshift sub truediv xor"
 _ANNOTATIONS = {"i64": tl.int64, "u32": tl.uint32, "u64": tl.uint64, "fp32": tl.float32, "fp64": tl.float64}
 
 
@@ -53,6 +54,7 @@ def install() -> None:
     _let_assertions_rule_out_configs()
     _make_scalars_tensors()
     _give_constants_a_value()
+    _let_constants_come_first()
     _reduce_by_halves()
     _refuse_gluon()
     for module in libdevice, cuda_libdevice:
@@ -148,6 +150,17 @@ def _make_scalars_tensors() -> None:
     # The interpreter lends its own globals to each kernel.
     interpreter._counted = lambda make, *bounds, **options: counters(make(*bounds, **options), *bounds)
     interpreter.ASTTransformer.visit_For = visit_loop
+
+
+def _let_constants_come_first() -> None:
+    """`CONSTANT * x` is a tensor in compiled code. The interpreter would make it a constexpr, which `store` refuses."""
+
+    def unwrapped(original: Hook, constant: Any, other: Any) -> Any:
+        result = original(constant, other)
+        return result.value if isinstance(other, tl.tensor) and isinstance(result, tl.constexpr) else result
+
+    for name in _OPERATORS.split():
+        around(tl.constexpr, f"__{name}__")(unwrapped)
 
 
 def _give_constants_a_value() -> None:
