@@ -1,12 +1,15 @@
 """Records that say that all versions passed, so that a test can export without a run."""
 
 import functools
+import itertools
 import os
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 
 from kernelmill.execution.devices.interpreter import InterpreterDevice
+from kernelmill.export.runtime.regions import Leaf, Regions
 from kernelmill.export.selection import select_from
 from kernelmill.records.environment import EnvironmentRecord, Platform
 from kernelmill.records.measurement import Timing
@@ -24,7 +27,7 @@ COVERAGE = Coverage(
 )
 
 
-def make_up(plan, name, times=(), configs=(), returns=1, throttled=None, scratch=()):
+def make_up(plan, name, times=(), configs=(), returns=1, throttled=None, scratch=(), missing=None):
     """`times` are by contender, a list over the workloads. Left out, later versions are faster, and eager is slow."""
     op, times, configs = plan.ops[name], dict(times), dict(configs)
     count = len(op.spec.workloads)
@@ -59,13 +62,15 @@ def make_up(plan, name, times=(), configs=(), returns=1, throttled=None, scratch
     ranking = [version.name for version in op.versions]
     choice = functools.partial(SelectRecord, op=name, state="end", basis="time")
     backward = choice(best=both[0], ranking=both) if both else None
-    choice(best=ranking[0], ranking=ranking, backward=backward).write(op.records["select"])
+    end = {"state": "write", "missing": missing} if missing else {"best": ranking[0]}
+    choice(**end, ranking=ranking, backward=backward).write(op.records["select"])
 
 
 def selected(plan):
-    """What an export would hold of each op."""
+    """What an export would hold of each op, if its first route had won everywhere."""
+    regions = dict.fromkeys(itertools.product([False, True], repeat=2), Regions(Leaf(0)))
     return {
-        name: select_from(gather(op), lambda tried: behaviour_of(Harness(ENVIRONMENT, tried)))
+        name: replace(select_from(gather(op), lambda tried: behaviour_of(Harness(ENVIRONMENT, tried))), regions=regions)
         for name, op in plan.ops.items()
     }
 

@@ -13,8 +13,10 @@ from torch.autograd import forward_ad
 from export.made_up import make_up, run_without_kernelmill
 from kernelmill.authoring.workbench import Workbench
 from kernelmill.bundle import module_command
+from kernelmill.cli import main
 from kernelmill.errors import UsageError
 from kernelmill.export.destination import write_package
+from kernelmill.export.runtime.regions import Leaf, Regions, Split
 from support import ADD, ADD_SPEC, INTERPRETER, THREE_ADDS, WRONG, Workspace, edited
 
 CONFIG = [f"device={INTERPRETER}", "container=off"]
@@ -47,11 +49,12 @@ def exported(tmp_path_factory):
     workspace = Workspace(tmp_path_factory.mktemp("export"), INTERPRETER)
     workspace.add("add", SPEC, THREE_ADDS | {"v2": TUNABLE, "cuda": f"{ADD}\nSOURCE = '__global__ void add();'"})
     workspace.add("add-in.place", IN_PLACE, {"v1": IN_PLACE_KERNEL}, IN_PLACE_REFERENCE)
-    workspace.add("spoilt", ADD_SPEC, {"v1": WRONG}).add("unfinished", ADD_SPEC)
+    workspace.add("alone", ADD_SPEC, {"v1": ADD}).add("spoilt", ADD_SPEC, {"v1": WRONG}).add("unfinished", ADD_SPEC)
     with contextlib.chdir(workspace.root):
         plan = Workbench(CONFIG).plan()
         make_up(plan, "add", TIMES, {"v2": {2: 1}}, throttled="v3")
         make_up(plan, "add-in.place")
+        make_up(plan, "alone", missing="needs 2 more")
         make_up(plan, "spoilt", throttled="v1")
     command = [
         *module_command(sys.executable, "kernelmill.__main__"),
@@ -68,11 +71,16 @@ def exported(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ops(exported):
-    """With the CPU taken for the right GPU."""
+    """With the CPU taken for the right GPU, and as if it had been timed."""
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(exported[0])
         package = importlib.import_module("my_ops")
         patch.setattr(package._runtime.choice.Chooser, "_check_device", lambda *_: None)
+        assert "exported without a GPU" in package.explain(package.add, torch.ones(8), torch.ones(8))
+        small = Split("N", 32, Leaf(), Leaf(1, {"dtype": ["float32"]}))
+        package._ops.add._OPERATOR.regions[False, False] = Regions(Split("N", 512, small, Leaf(2)))
+        package._ops.add_in_place._OPERATOR.regions[False, False] = Regions(Leaf(0))
+        package.use("fastest")
         yield package
 
 
@@ -89,6 +97,13 @@ def test_code_that_fails_its_judging_is_left_out_like_an_unfinished_op(exported)
     assert not list(folder.glob("**/spoilt"))
 
 
+def test_one_right_version_is_exported_on_request(exported, monkeypatch, capfd):
+    assert exported[1]["left_out"]["alone"].endswith("--unfinished exports it anyway")
+    monkeypatch.chdir(exported[0].parent)
+    assert main(["export", "one", "--unfinished", "--config", *CONFIG, "ops=alone"]) == 0
+    assert "alone, as exported: passed" in "".join(capfd.readouterr())
+
+
 def test_an_exported_op_is_named_if_even_a_losers_time_is_in_doubt(exported):
     assert exported[1]["in_doubt"] == ["add"]
 
@@ -96,21 +111,22 @@ def test_an_exported_op_is_named_if_even_a_losers_time_is_in_doubt(exported):
 @pytest.mark.parametrize(
     ("x", "y", "runs"),
     [
-        (torch.ones(31), None, "torch: it was as fast or faster"),  # 32 is halfway from 8 to 128
+        (torch.ones(31), None, "torch: no kernel was reliably faster"),
         (torch.ones(33), None, "v1"),
         (torch.ones(2048)[::2], None, "v2 with {'a': 2}"),
         (torch.ones(2049), None, "torch: an input is larger than the largest that was judged"),
         (torch.ones(0), None, "torch: N = 0 is outside the spec's limits"),
         (torch.ones(64), torch.ones(1), "torch: N = 1 is outside the spec's limits, or does not agree"),
-        (torch.ones(8, 8), None, "torch: x has the shape [8, 8], not [N]"),
-        (torch.ones(64).half(), None, "torch: no workload has a dtype as wide as float16"),
+        (torch.ones(8, 8), None, "v1"),
+        (torch.ones(8, 8), torch.ones(8), "torch: x has the shape [8, 8], not [N]"),
+        (torch.ones(64).half(), None, "torch: no call of about this size was timed with dtype = float16"),
         (torch.ones(64).double(), None, "torch: float64 is not one of"),
         (torch.ones(64), torch.ones(64).half(), "torch: y is float16, not float32"),
         (torch.ones(64), 2.0, "torch: an argument has another type"),
         (torch.ones(64, requires_grad=True), None, "torch: gradients are needed"),
     ],
 )
-def test_a_call_runs_what_its_nearest_workload_does_or_torch(ops, x, y, runs):
+def test_a_call_runs_what_won_in_its_region_or_torch(ops, x, y, runs):
     y = x if y is None else y
     assert ops.explain(ops.add, x, y).startswith(runs)
     if runs.startswith("torch"):
@@ -118,8 +134,8 @@ def test_a_call_runs_what_its_nearest_workload_does_or_torch(ops, x, y, runs):
 
 
 @pytest.mark.parametrize("y", [2.0, torch.ones(1)])
-def test_where_kernels_are_demanded_a_call_outside_the_spec_raises(ops, monkeypatch, y):
-    monkeypatch.setattr(ops._runtime.choice, "_mode", "fastest")  # for it to be put back
+def test_where_kernels_are_demanded_a_call_outside_the_spec_raises(ops, request, y):
+    request.addfinalizer(lambda: ops.use("fastest"))
     ops.use("kernels")
     with pytest.raises(ValueError, match="add has no kernel for this call"):
         ops.add(torch.ones(64), y)

@@ -1,18 +1,11 @@
 """The library's ops, exported from records that are made up, in a process without kernelmill."""
 
-import contextlib
-import shutil
 
 import pytest
 import torch
 
-from export.made_up import PLATFORM, make_up, run_without_kernelmill, selected
-from kernelmill.export.destination import write_package
-from kernelmill.export.package import Package
-from kernelmill.verify.cases.layouts import DENSE, place
-from kernelmill.verify.cases.schedule import small_case
-from kernelmill.workspace.plan import plan_workspace
-from library.harnesses import SPECS, harness_of
+from export.made_up import run_without_kernelmill
+from library.harnesses import SPECS
 from support import CHECKOUT
 
 CHECK = """
@@ -31,6 +24,8 @@ CHECK = """
             largest = max(float(x.abs().max()) for x in (wanted if isinstance(wanted, tuple) else [wanted]))
             same(found, wanted, rtol=0, atol=0.03 * largest)
         torch.compiler.reset()
+        for _ in range(2):  # the last is replayed
+            same(op(**inputs), found)
         same(torch.compile(op, fullgraph=True, backend="aot_eager" if device == "cpu" else "inductor")(**inputs), found)
         assert torch.equal(state, torch.get_rng_state())
         if device == "cuda" and not runs.startswith("torch"):
@@ -45,55 +40,31 @@ CHECK = """
 """
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    root = tmp_path_factory.mktemp("library")
-    shutil.copytree(SPECS, root / "specs")
-    with contextlib.chdir(root):
-        plan, calls = plan_workspace("card", "key"), {}
-        for op in plan.ops:
-            harness = harness_of(op)
-            case = small_case(harness.spec, harness.device.budget).model_copy(
-                update={"dtype": harness.spec.workload_cases[0].dtype}
-            )
-            inputs = harness.reference.inputs(case)
-            for name, tensor in harness.spec.tensors.items():  # conv2d wants its channels last
-                strides = place(tensor, list(inputs[name].shape), DENSE).strides
-                inputs[name] = inputs[name].new_empty_strided(inputs[name].shape, strides).copy_(inputs[name])
-            wanted = harness.reference.returned(inputs)
-            calls[op] = inputs, tuple(wanted) if wanted[1:] else wanted[0]
-            make_up(plan, op, returns=len(wanted))
-        ops = selected(plan)
-        write_package(root, Package("winners", ops, PLATFORM).files())
-    torch.save(calls, root / "calls.pt")
-    return root
-
-
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_every_op_matches_torch_also_when_compiled(folder, device):
-    lines = run_without_kernelmill(folder, CHECK, folder / "calls.pt", device).splitlines()
+def test_every_op_matches_torch_also_when_compiled(library, device):
+    lines = run_without_kernelmill(library, CHECK, library / "calls.pt", device).splitlines()
     assert [line.split()[0] for line in lines] == sorted(path.name for path in SPECS.iterdir())
     if device == "cpu" or torch.cuda.get_device_capability() == (9, 0):
         assert {"torch:" in line for line in lines} == {device == "cpu"}
 
 
-def test_the_llama_block_is_right(folder):
+def test_the_llama_block_is_right(library):
     script = "import runpy\nsys.argv.pop(0)\nrunpy.run_path(sys.argv[0], run_name='__main__')"
     sizes = ["--tokens=48", "--heads=2", "--kv-heads=1", "--head=64", "--hidden=96"]
     example = CHECKOUT / "examples" / "llama_block.py"
-    printed = run_without_kernelmill(folder, script, example, "winners", "--check-only", *sizes)
+    printed = run_without_kernelmill(library, script, example, "winners", "--check-only", *sizes)
     assert "attention [1, 2, 48, 64] [1, 1, 48, 64]: " in printed and "Relative error" in printed
 
 
-def test_the_training_example_runs(folder):
+def test_the_training_example_runs(library):
     script = (
         f"import runpy\nsys.path.append({str(CHECKOUT / 'examples')!r})\nrunpy.run_module('train', run_name='__main__')"
     )
-    assert "exported ops" in run_without_kernelmill(folder, script, "winners", "--steps=2", "--tokens=8")
+    assert "exported ops" in run_without_kernelmill(library, script, "winners", "--steps=2", "--tokens=8")
 
 
-def test_the_readme_names_the_workloads_as_the_specs_do(folder):
-    assert "...=1 " not in (folder / "README.md").read_text()
+def test_the_readme_names_the_workloads_as_the_specs_do(library):
+    assert "...=1 " not in (library / "README.md").read_text()
 
 
 ONE_MASK = """
@@ -133,11 +104,11 @@ ONE_MASK = """
 
 @pytest.mark.parametrize("mode", ["kernels", "torch"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_seed_gives_one_mask_with_gradients_compiled_or_checkpointed(folder, device, mode):
-    run_without_kernelmill(folder, ONE_MASK, device, mode, TRITON_INTERPRET=str(int(device == "cpu")))
+def test_a_seed_gives_one_mask_with_gradients_compiled_or_checkpointed(library, device, mode):
+    run_without_kernelmill(library, ONE_MASK, device, mode, TRITON_INTERPRET=str(int(device == "cpu")))
 
 
-def test_a_target_out_of_range_raises_and_an_ignored_one_does_not(folder):
+def test_a_target_out_of_range_raises_and_an_ignored_one_does_not(library):
     script = """
         import pytest, torch, winners
         winners.use("kernels")
@@ -151,11 +122,11 @@ def test_a_target_out_of_range_raises_and_an_ignored_one_does_not(folder):
             with pytest.raises(IndexError, match="target holds a value that is out of bounds"):
                 loss(target)
     """
-    run_without_kernelmill(folder, script, TRITON_INTERPRET="1")
+    run_without_kernelmill(library, script, TRITON_INTERPRET="1")
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_a_target_out_of_range_asserts_there_and_the_host_does_not_wait(folder):
+def test_on_a_gpu_a_target_out_of_range_asserts_there_and_the_host_does_not_wait(library):
     script = """
         import os, pytest, torch, winners
         winners.use("kernels")
@@ -171,11 +142,11 @@ def test_on_a_gpu_a_target_out_of_range_asserts_there_and_the_host_does_not_wait
             torch.cuda.synchronize()
         os._exit(0)
     """
-    run_without_kernelmill(folder, script)
+    run_without_kernelmill(library, script)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_grouped_matmul_compiles_in_every_dtype_and_at_any_size(folder, device):
+def test_grouped_matmul_compiles_in_every_dtype_and_at_any_size(library, device):
     script = """
         import torch, winners
         device = sys.argv[1]
@@ -190,7 +161,7 @@ def test_grouped_matmul_compiles_in_every_dtype_and_at_any_size(folder, device):
             compiled(x, weights.requires_grad_(), ends).backward(torch.ones_like(x[:, :1]).repeat(1, 24))
             torch.testing.assert_close(weights.grad[0, :, 0], x[:3].sum(0), rtol=0.01, atol=0.01)
     """
-    run_without_kernelmill(folder, script, device)
+    run_without_kernelmill(library, script, device)
 
 
 TRAINING = """
@@ -220,7 +191,7 @@ TRAINING = """
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_gradients_come_from_the_kernels_also_when_compiled_or_checkpointed(folder, device):
+def test_gradients_come_from_the_kernels_also_when_compiled_or_checkpointed(library, device):
     script = """
     wanted = gradients(block, "torch")
     assert not launched
@@ -245,11 +216,11 @@ def test_gradients_come_from_the_kernels_also_when_compiled_or_checkpointed(fold
     heads = torch.randn(1, 1, 1, 4, device=device)
     assert "gradient of cos is needed" in winners.explain(winners.rope, heads, heads, angles, angles)
     """
-    run_without_kernelmill(folder, TRAINING + script, device, TRITON_INTERPRET=str(int(device == "cpu")))
+    run_without_kernelmill(library, TRAINING + script, device, TRITON_INTERPRET=str(int(device == "cpu")))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_under_autocast_the_kernels_give_what_torch_does(folder, device):
+def test_under_autocast_the_kernels_give_what_torch_does(library, device):
     script = """
     for function in block, torch.compile(block, fullgraph=True, backend="aot_eager"):
         cast = torch.autocast(device, torch.float16)
@@ -258,4 +229,4 @@ def test_under_autocast_the_kernels_give_what_torch_does(folder, device):
         assert launched["row_loss"] == launched["gradients_on_chip"] == 1 and launched["scale"] == 2, launched
         torch.compiler.reset()
     """
-    run_without_kernelmill(folder, TRAINING + script, device, TRITON_INTERPRET=str(int(device == "cpu")))
+    run_without_kernelmill(library, TRAINING + script, device, TRITON_INTERPRET=str(int(device == "cpu")))

@@ -123,7 +123,7 @@ def _diff(args: Namespace) -> Outcome:
 
 def _export(args: Namespace) -> Outcome:
     demand_workspace()
-    done = export(Workbench(args.config, show_progress), args.directory, args.name)
+    done = export(Workbench(args.config, show_progress), args.directory, args.name, unfinished=args.unfinished)
     package, folder = done.package, shlex.quote(str(args.directory.absolute()))
     lines = [f"{package.name}.{package.signature(op)}" for op in package.ops]
     lines += [f"{op} also needs {', '.join(more)}." for op in package.ops if (more := package.other_imports(op))]
@@ -138,7 +138,7 @@ def _export(args: Namespace) -> Outcome:
     if noisy := [op for op, selection in package.ops.items() if selection.has_doubts]:
         lines.append(f"Warning: the timing of {', '.join(noisy)} was noisy, so the ranking may change.")
     if done.platform and done.platform.kind != "cuda":
-        lines.append("Provisional: these kernels were chosen by counted traffic, and have not run on a GPU.")
+        lines.append(f'These kernels have not run on a GPU, so calls go to torch until {package.name}.use("kernels").')
     lines.append(f"Next: pip install {folder}")
     data = {"package": package.name, "ops": package.functions, "left_out": left_out, "runs_torch": by_torch}
     return Outcome(

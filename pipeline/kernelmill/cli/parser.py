@@ -71,6 +71,7 @@ def make_parser() -> argparse.ArgumentParser:
     export = command("export", "write the winners as an installable package of torch operators", settings=True)
     export.add_argument("directory", type=Path)
     export.add_argument("--name", help="the package's; default: the folder's")
+    export.add_argument("--unfinished", action="store_true", help="also take ops with fewer than three versions")
 
     command("status", "show each op's state and its next step", settings=True).add_argument(
         "op", nargs="?", help="show this one alone, with its versions"

@@ -15,6 +15,7 @@ from kernelmill.engine.values import Answer, Op, Request, Version
 from kernelmill.records.environment import EnvironmentRecord
 from kernelmill.records.night import OpNight
 from kernelmill.records.op import BaselinesRecord, Behaviour, SelectRecord, SpecRecord
+from kernelmill.records.survey import SurveyRecord
 from kernelmill.records.targets import TargetsRecord
 from kernelmill.records.tuning import Tuning
 from kernelmill.records.version import BenchmarkRecord, Coverage, RunRecord, TuneRecord, ValidateRecord, WriteRecord
@@ -89,6 +90,12 @@ class Engine:
     ) -> Answer[OpNight]:
         """Holds tonight's results against the `last` night's."""
         return self._ask("compare:compare_with_history", op, self.settings, versions, baselines, chosen, last)
+
+    def survey(
+        self, op: Op, kernel: Kernel, forward: Sequence[int], backward: Sequence[int], count: int
+    ) -> Answer[SurveyRecord]:
+        """Times those of its CONFIGS, for each pass, at `count` points. A point needs a time of the pass's first."""
+        return self._ask("survey:survey_domain", op, kernel, forward, backward, count)
 
     def compile_for_targets(self, op: Op, kernel: Kernel, written: WriteRecord) -> Answer[TargetsRecord]:
         return self._ask("targets:compile_for_targets", op, kernel, written)

@@ -22,6 +22,7 @@ from kernelmill.engine.tasks import (
     run,
     select,
     spec,
+    survey,
     targets,
     tune,
     validate,
@@ -37,7 +38,7 @@ from kernelmill.verify.harness import Harness
 
 _TASKS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (baselines, benchmark, compare, environment, run, select, spec, targets, tune, validate)
+    for module in (baselines, benchmark, compare, environment, run, select, spec, survey, targets, tune, validate)
 }
 
 

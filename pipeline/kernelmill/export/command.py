@@ -1,21 +1,28 @@
 """One export, from the records of a workspace to a judged package in a folder."""
 
 import keyword
+import os
 import re
 import sys
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from kernelmill.authoring.workbench import Workbench
 from kernelmill.errors import SpecError, UsageError
+from kernelmill.execution.gpus import jobs_per_gpu
 from kernelmill.export.destination import check_room, write_package
 from kernelmill.export.interface import parameters_of
-from kernelmill.export.judging import judge_package
+from kernelmill.export.judging import judge_exported
 from kernelmill.export.package import Package
 from kernelmill.export.retired import earlier_ops
 from kernelmill.export.selection import Selection, select_from
+from kernelmill.export.surveying import with_regions
 from kernelmill.records.environment import EnvironmentRecord, Platform
+from kernelmill.records.op import Behaviour, SpecRecord
+from kernelmill.records.version import ValidateRecord
+from kernelmill.workspace.turn import only_one
 
 # Python's imports and torch.ops already have these.
 _TAKEN = ("aten", "inductor", "kernel", "kernelmill", "numpy", "prim", "prims", "profiler", "torch", "triton")
@@ -29,7 +36,7 @@ class Exported:
     rejected: list[str]  # those of them whose exported code did not pass
 
 
-def export(bench: Workbench, folder: Path, name: str | None = None) -> Exported:
+def export(bench: Workbench, folder: Path, name: str | None = None, *, unfinished: bool = False) -> Exported:
     """Raises UsageError, and writes nothing there, if the package would have no function."""
     name = _checked(name or re.sub(r"[-. ]", "_", folder.resolve().name))
     check_room(folder, {})
@@ -37,26 +44,43 @@ def export(bench: Workbench, folder: Path, name: str | None = None) -> Exported:
     known = sorted([*plan.ops, *plan.broken])
     for op in set(bench.options.ops or ()) - set(known):
         raise UsageError(f'--config ops names "{op}", which is not in specs/')
+
+    def study(snapshot: SpecRecord) -> Behaviour:
+        return bench.engine.study_reference(bench.op_for(snapshot)).value
+
     ops: dict[str, Selection] = {}
     why_not = dict.fromkeys(earlier.keys() - set(known), "it is not in specs/")
     for op in (op for op in known if op in (bench.options.ops or known) or op in earlier):
         try:
             results = bench.results(op)
             parameters_of(results.plan.spec)
-            ops[op] = select_from(results, lambda snapshot: bench.engine.study_reference(bench.op_for(snapshot)).value)
+            ops[op] = select_from(results, study, unfinished=unfinished)
         except (SpecError, UsageError) as why:
             why_not[op] = str(why)
     _demand_some([*ops, *earlier], why_not, bench)
     platform = EnvironmentRecord.read(plan.environment).platform if ops else None
     package = Package(name, ops, platform, earlier)
     check_room(folder, package.files())
-    records = judge_package(package, bench) if ops else {}
-    failed = {op: record for op, record in records.items() if not record.passed}
+    found = _try_all(package, bench) if ops else {}
+    failed = {op: record for op, record in found.items() if isinstance(record, ValidateRecord)}
     why_not |= {op: f"its exported code is {record.outcome}: {record.reason}" for op, record in failed.items()}
-    package = Package(name, {op: selection for op, selection in ops.items() if op not in failed}, platform, earlier)
+    package = Package(name, {op: own for op, own in found.items() if isinstance(own, Selection)}, platform, earlier)
     _demand_some(package.functions, why_not, bench)
     write_package(folder, package.files())
     return Exported(package, platform, why_not, list(failed))
+
+
+def _try_all(package: Package, bench: Workbench) -> dict[str, Selection | ValidateRecord]:
+    """By op, where its kernels win; or the record of its failure."""
+
+    def try_one(op: str) -> Selection | ValidateRecord:
+        if not (record := judge_exported(package, op, bench)).passed:
+            return record
+        return with_regions(package, op, bench) if bench.settings.kind == "cuda" else package.ops[op]
+
+    at_once = min(len(os.sched_getaffinity(0)), jobs_per_gpu(bench.gpu.memory_mib) if bench.gpu else len(package.ops))
+    with only_one("export"), ThreadPoolExecutor(at_once) as threads:
+        return dict(zip(package.ops, threads.map(try_one, package.ops), strict=True))
 
 
 def _checked(name: str) -> str:

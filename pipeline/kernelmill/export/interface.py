@@ -58,27 +58,43 @@ def identifier(name: str, taken: Collection[str] = ()) -> str:
     return name
 
 
-def parameters_of(spec: Spec) -> list[Parameter]:
+def parameters_of(spec: Spec, defaults: Mapping[str, Any] = {}) -> list[Parameter]:
     """In the spec's order. Raises UsageError if a torch operator cannot take one."""
     found: list[Parameter] = []
+    written = {name: _default(given) for name, given in spec.inputs.items()}
+    written |= {name: repr(value) for name, value in defaults.items() if not written[name]}
     for at, (name, given) in enumerate(spec.inputs.items()):
         if isinstance(given, TensorInput):
             kind = f"Tensor(a{at}!)" if name in spec.mutates else "Tensor" + "?" * given.optional
         else:
             kind = _schema_type(name, given)
-        later = [other for other in list(spec.inputs.values())[at:] if not other.keyword]
-        is_last = given.keyword or all(map(_default, later))
-        own_name, default = identifier(name, [each.name for each in found]), _default(given) if is_last else None
+        later = [written[other] for other in list(spec.inputs)[at:] if not spec.inputs[other].keyword]
+        is_last = given.keyword or all(later)
+        own_name, default = identifier(name, [each.name for each in found]), written[name] if is_last else None
         found.append(Parameter(own_name, kind, given.keyword, default, kind == "Tensor?" and name in spec.scalars))
     return found
 
 
-def signature_of(parameters: list[Parameter]) -> str:
+def signature_of(parameters: list[Parameter], *, takes_more: bool = False) -> str:
     def listed(*, by_name: bool) -> list[str]:
         return [f"{p.name}={p.default}" if p.default else p.name for p in parameters if p.by_name == by_name]
 
     named = listed(by_name=True)
-    return ", ".join(listed(by_name=False) + (["*", *named] if named else []))
+    rest = ["*_more", *named, "**_others"] if takes_more else ["*", *named] if named else []
+    return ", ".join(listed(by_name=False) + rest)
+
+
+def key_of(spec: Spec, parameters: list[Parameter]) -> str:
+    """Python for the scalars, and for as many of the shapes as tell all the sizes."""
+    parts, told = [], set[str]()
+    for given, parameter in zip(spec.inputs.values(), parameters, strict=True):
+        name = parameter.name
+        if not isinstance(given, TensorInput):
+            parts.append(f"{name} and tuple({name})" if "[]" in parameter.type else name)
+        elif not (parts and told >= set(given.shape)):
+            parts.append(f"{name} is None or {name}.shape" if given.optional else f"{name}.shape")
+            told |= set() if given.optional else set(given.shape)
+    return ", ".join(parts)
 
 
 def schema_of(parameters: list[Parameter], returns: Returns, returned_inputs: Collection[int] = ()) -> str:

@@ -2,7 +2,7 @@
 
 import ast
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from kernelmill.bundle import PACKAGE
 from kernelmill.execution.process.imports import FOLDERS
 from kernelmill.export.destination import Files
 from kernelmill.export.helpers import FOLDER, helpers_of, names_of, relocated, requirement_for
-from kernelmill.export.interface import identifier, parameters_of, result_of, schema_of, signature_of
+from kernelmill.export.interface import Parameter, identifier, key_of, parameters_of, result_of, schema_of, signature_of
 from kernelmill.export.retired import Retired
 from kernelmill.export.selection import Selection
 from kernelmill.files import digest
@@ -24,7 +24,7 @@ from kernelmill.spec.model import REFERENCE_FILE, Spec
 from kernelmill.templating import templates_in
 
 _HERE = Path(__file__).parent
-_OWN_NAMES = ("explain", "use")
+_OWN_NAMES = ("explain", "stats", "use")
 _INTERPRETED = "sm_90"  # what versions are compiled for where there is no GPU
 
 
@@ -66,12 +66,12 @@ class Package:
         project = self._render("pyproject.toml", stamp=digest(*code, *code.values()))
         return code | {"pyproject.toml": project, "README.md": self._render("README.md")}
 
-    def as_version(self, op: str, folder: Path) -> bytes:
-        """A kernel file that calls the op of the package in `folder`."""
-        return self._render("version.py", op=op, folder=str(folder), folders=FOLDERS)
+    def as_version(self, op: str, folder: Path, contenders: Sequence[Mapping[str, Any]] = ()) -> bytes:
+        """A kernel file that calls the op of the package in `folder`: to be judged, or with `contenders` timed."""
+        return self._render("version.py", op=op, folder=str(folder), folders=FOLDERS, contenders=list(contenders))
 
     def signature(self, op: str) -> str:
-        return f"{self.functions[op]}({signature_of(parameters_of(self.ops[op].results.plan.spec))})"
+        return f"{self.functions[op]}({signature_of(self._parameters(op))})"
 
     def by_name(self, op: str) -> dict[str, str]:
         """The function's parameter for each of the spec's inputs."""
@@ -92,6 +92,9 @@ class Package:
         known = {"torch", "triton", self.name, *copied, *self.requirements, *sys.stdlib_module_names}
         return sorted({name.partition(".")[0] for name in names} - known)
 
+    def _parameters(self, op: str) -> list[Parameter]:
+        return parameters_of(self.ops[op].results.plan.spec, self.ops[op].behaviour.defaults)
+
     def _runtime(self) -> Files:
         sources = [
             *sorted((_HERE / "runtime").glob("*.py")),
@@ -105,7 +108,7 @@ class Package:
     def _op_files(self, op: str) -> Files:
         selection, function = self.ops[op], self.functions[op]
         snapshot = selection.results.plan.snapshot
-        spec, parameters = snapshot.spec, parameters_of(snapshot.spec)
+        spec, parameters = snapshot.spec, self._parameters(op)
         file, _, attribute = spec.reference.rpartition(":")
         assert self._platform
         capability = int((self._platform.capability or _INTERPRETED).removeprefix("sm_"))
@@ -127,7 +130,11 @@ class Package:
             selection=selection,
             parameters=parameters,
             schema=schema_of(parameters, selection.returns, returned),
-            result=result_of(selection.returns, returned) if returned else None,
+            result=result_of(selection.returns, returned) if returned else "_new",
+            signature=signature_of(parameters, takes_more=True),
+            key=key_of(spec, parameters),
+            tensors=[own for name, own in self.by_name(op).items() if name in spec.tensors],
+            leading=_leading(spec) if selection.behaviour.foldings else None,
             rules=[_rule(spec, name, selection.behaviour) for name in spec.inputs],
             axes={axis: _sizes(spec, axis) for axis in spec.limits},
             dotted_reference=f"{home}.{spec.reference}"
@@ -164,6 +171,16 @@ def _rule(spec: Spec, name: str, behaviour: Behaviour) -> str:
         traits |= {"least": given.values.range[0], "bound": f"({given.values.range[1]}) + 1"}
     unusual = "".join(f", {trait}={value!r}" for trait, value in traits.items() if value)
     return f"_limits.TensorRule({name!r}, {given.shape!r}{unusual})"
+
+
+def _leading(spec: Spec) -> dict[str, Any]:
+    tensors = {at: given for at, given in enumerate(spec.inputs.values()) if isinstance(given, TensorInput)}
+    rows = next(iter(tensors.values())).shape[0]
+    return {
+        "ranks": {at: len(given.shape) for at, given in tensors.items()},
+        "places": [at for at, given in tensors.items() if rows in given.shape],
+        "changed": list(map(list(spec.inputs).index, spec.mutates)),
+    }
 
 
 def _sizes(spec: Spec, axis: str) -> list[int] | range:

@@ -1,20 +1,24 @@
 """What an op's records say that its package should hold."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from kernelmill.benchmark.ranking import cost_of, front_among
+from kernelmill.benchmark.phrases import sizes as sizes_in_words
+from kernelmill.benchmark.ranking import front_among
 from kernelmill.errors import UsageError
 from kernelmill.execution.cuda_cpp import needs_more_than_triton
 from kernelmill.export.interface import identifier
+from kernelmill.export.runtime.regions import Features, Regions, features_of, layout_of
 from kernelmill.records.op import Behaviour, Returns, SpecRecord
 from kernelmill.records.version import ValidateRecord, WriteRecord
 from kernelmill.report.gather import OpResults, VersionResults
 from kernelmill.report.summarise import summarise
 from kernelmill.spec.binding import BATCH
-from kernelmill.spec.inputs import FloatRange
+from kernelmill.spec.case import Case
+from kernelmill.spec.expression import names_in
+from kernelmill.spec.inputs import Choice, FloatRange
 
 Route = dict[str, Any]  # the fields of runtime.routes.Route
 
@@ -24,11 +28,12 @@ class Selection:
     results: OpResults
     returns: Returns
     behaviour: Behaviour
-    routes: list[Route]
+    routes: list[Route]  # those of the workloads; then their versions' defaults, where a workload has a config
     training_routes: list[Route]  # for calls that need gradients
     kernels: dict[str, VersionResults]  # by module
     most_elements: int  # in one input
     has_doubts: bool = False  # in any of the op's times: a loser may have lost by one
+    regions: Mapping[tuple[bool, bool], Regions] = field(default_factory=dict)  # by training, and in a CUDA graph
 
     @property
     def needs_torchs_numbers(self) -> bool:
@@ -39,12 +44,55 @@ class Selection:
     def is_seeded(self) -> bool:
         return self.behaviour.random == "seeded" or self.behaviour.is_mask
 
+    @property
+    def is_autotuned(self) -> bool:
+        compiled = [kernels for version in self.kernels.values() for kernels in version.compiled.values()]
+        return any(kernel.autotuned for kernels in compiled for kernel in kernels)
 
-def select_from(results: OpResults, study: Callable[[SpecRecord], Behaviour]) -> Selection:
+    def distinct_routes(self, training: bool) -> list[int]:
+        """The places of those that run different code."""
+        routes = list(enumerate(self.training_routes if training else self.routes))
+        return sorted({_code_of(route): at for at, route in reversed(routes)}.values())
+
+    def features_at(self, case: Case, strides: Mapping[str, Sequence[int]] | None = None) -> Features:
+        """As the exported code finds them in a call. Without `strides` the inputs are contiguous."""
+        spec = self.results.plan.spec
+        shapes, declared = spec.shapes(case), [tensor.shape for tensor in spec.tensors.values()]
+        told = {name for shape in declared for extent in shape if extent != BATCH for name in names_in(extent)}
+        sizes = {axis: size for axis, size in case.axes.items() if axis in told}
+        sizes |= {BATCH: math.prod(case.batch)} if spec.batched else {}
+        choices = [name for name, given in spec.varying.items() if isinstance(given, Choice) and given.levels[1:]]
+        layouts = {
+            name: "contiguous"
+            if strides is None
+            else layout_of(shapes[name], strides[name])
+            if name in strides
+            else "absent"
+            for name, tensor in spec.tensors.items()
+            if tensor.layout in ("any", "rows")
+        }
+        return features_of(sizes, declared, case.dtype, {name: case.scalars[name] for name in choices}, layouts)
+
+    def table(self) -> dict[str, str]:
+        """By workload, what it runs by default."""
+        found = {}
+        for training, routes in (False, self.routes), (True, self.training_routes):
+            for case in self.results.plan.spec.workload_cases if routes else ():
+                regions = self.regions.get((training, False))
+                at = regions.route_for(self.features_at(case)) if regions else None
+                runs = _in_words(routes[at]) if isinstance(at, int) else "torch"
+                name = f"{sizes_in_words(case.sizes)} {case.dtype}{', with gradients' * training}"
+                found[name] = "a kernel" if self.is_seeded and not self.needs_torchs_numbers else runs
+        return found
+
+
+def select_from(results: OpResults, study: Callable[[SpecRecord], Behaviour], *, unfinished: bool = False) -> Selection:
     """Raises UsageError if the op has nothing to export."""
     summary, spec = summarise(results), results.plan.spec
-    if summary.state != "end":
-        raise UsageError(f"it is at `{summary.state}`: {summary.error or summary.missing}")
+    has_winner = summary.state == "write" and bool(results.selection and results.selection.ranking)
+    if summary.state != "end" and not (unfinished and has_winner):
+        way_out = "; --unfinished exports it anyway" * has_winner
+        raise UsageError(f"it is at `{summary.state}`: {summary.error or summary.missing}{way_out}")
     tried = SpecRecord.read(results.plan.records["spec"])
     assert tried.returns
     modules: dict[str, str] = {}
@@ -67,15 +115,14 @@ def _routes(results: OpResults, modules: dict[str, str], may_serve: Callable[[Ve
     if not results.selection:
         return []
     spec, ranked = results.plan.spec, {name: results.versions[name] for name in results.selection.ranking}
-    field = {name: version for name, version in ranked.items() if _needs_only_triton(version) and may_serve(version)}
-    eager = results.baselines.timings.get("eager", {}) if results.baselines else {}
+    able = {name: version for name, version in ranked.items() if _needs_only_triton(version) and may_serve(version)}
     routes: list[Route] = []
     floats = [name for name, given in spec.scalars.items() if isinstance(given, FloatRange)]  # they choose no route
     for index, case in enumerate(spec.workload_cases):
-        if not (costs := {name: version.costs[index] for name, version in field.items() if index in version.costs}):
+        if not (costs := {name: version.costs[index] for name, version in able.items() if index in version.costs}):
             continue
         best = front_among(costs, results.selection.leaders)[0]
-        benchmark = field[best].benchmark
+        benchmark = able[best].benchmark
         assert benchmark
         routes.append(
             {
@@ -85,11 +132,20 @@ def _routes(results: OpResults, modules: dict[str, str], may_serve: Callable[[Ve
                 "version": best,
                 "module": modules.setdefault(best, identifier(best, ["reference", *modules.values()])),
                 "config": benchmark.configs.get(index),
-                "beats_torch": index not in eager or costs[best].beats(cost_of(eager[index])),
-                "keeps_scratch": bool(field[best].summary.scratch),
+                "keeps_scratch": bool(able[best].summary.scratch),
             }
         )
-    return routes
+    codes = set(map(_code_of, routes))
+    defaults = {route["module"]: route | {"config": None} for route in routes}
+    return routes + [route for route in defaults.values() if _code_of(route) not in codes]
+
+
+def _code_of(route: Route) -> tuple[Any, ...]:
+    return (route["module"],) if route["config"] is None else (route["module"], route["config"], route["dtype"])
+
+
+def _in_words(route: Route) -> str:
+    return str(route["version"]) + ("" if route["config"] is None else f", config {route['config']}")
 
 
 def _needs_only_triton(version: VersionResults) -> bool:

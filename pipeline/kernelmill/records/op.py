@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, JsonValue, model_validator
 
 from kernelmill.failures import Rejection
 from kernelmill.files import digest
@@ -33,6 +33,15 @@ class Returns(Model):
     is_sequence: bool
 
 
+class Folding(Model):
+    """With these scalars, the op may get other leading dimensions in place of its first input's first axis."""
+
+    scalars: dict[int, JsonValue]  # by their places
+    adds_dimensions: bool  # else it has none at all
+    results: list[bool]  # for each new one, whether it begins with that axis
+    is_references: bool  # the reference itself takes them so; else it refuses them
+
+
 class Behaviour(Model):
     """What calls of the reference have shown, for an export."""
 
@@ -45,6 +54,9 @@ class Behaviour(Model):
         str, list[str | int]
     ] = {}  # by input, what it may hold beside its range: a number, or a scalar's value
     returned_inputs: dict[int, str] = {}  # the results that are changed inputs themselves; `results` has the others
+    defaults: dict[str, JsonValue] = {}  # of the reference's scalars
+    last_dimensions: list[int] = []  # the places of scalars for which the last dimension's number is as -1
+    foldings: list[Folding] = []
 
 
 class SpecRecord(Record):

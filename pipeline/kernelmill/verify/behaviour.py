@@ -14,7 +14,8 @@ from kernelmill.execution.devices.storage import same_bits
 from kernelmill.records.op import Behaviour, Randomness
 from kernelmill.spec.case import Case
 from kernelmill.spec.inputs import Index
-from kernelmill.verify.cases.schedule import schedule
+from kernelmill.verify.call_forms import defaults_of, foldings, last_dimensions
+from kernelmill.verify.cases.schedule import schedule, small_case
 from kernelmill.verify.cases.sizes import cost
 from kernelmill.verify.harness import Harness
 from kernelmill.verify.oracle.reference import Inputs, Reference, is_float
@@ -45,6 +46,9 @@ def behaviour_of(harness: Harness) -> Behaviour:
             results=rules_for(spec, new),
             returned_inputs=returned,
             indices=dict(_indices(reference, calls)),
+            defaults=defaults_of(reference, largest),
+            last_dimensions=[] if random else last_dimensions(reference, largest),
+            foldings=[] if random else list(foldings(reference, small_case(spec, harness.budget), returned)),
         )
 
 

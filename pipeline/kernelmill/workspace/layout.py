@@ -117,9 +117,9 @@ class Layout:
         """Holds the repro script of the last `check --quick` that failed."""
         return self.results / op / "_quick"
 
-    def exported(self, op: str) -> Path:
-        """Where the op's exported code is judged."""
-        return self.results / "_export" / "ops" / op
+    def exported(self, op: str, stage: str) -> Path:
+        """Where the op's exported code is judged, or timed."""
+        return self.results / "_export" / "ops" / op / stage
 
     def home_gpu(self, op: str) -> Path:
         """Holds the UUID of the GPU that times the op, on a host with several."""

@@ -178,6 +178,10 @@ class _Host:
         mutated = {given.name: inputs[given.name] for given in request.arguments if given.mutated}
         return Reply(pace=self._timed.rehearse(self._bind(request.arguments, inputs), mutated))
 
+    def glance(self, request: Invoke) -> Reply:
+        self._forget_tuning()
+        return Reply(glance=self._timed.glance(self._bind(request.arguments, self._inputs(request))))
+
     def time(self, series: Series) -> Reply:
         calls = [self._timed_call(number, values, series.memory) for number, values in series.calls.items()]
         found = self._timed.time(calls, series.keep)

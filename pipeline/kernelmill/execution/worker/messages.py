@@ -13,10 +13,13 @@ from kernelmill.model import Model, Printable
 from kernelmill.records.environment import MEMORY_GB, DeviceKind
 from kernelmill.records.listing import Listing
 from kernelmill.records.measurement import Chip, CompiledKernel, Precision, Timer
+from kernelmill.records.survey import Glance
 from kernelmill.records.tuning import Config
 
 # Only a "call" is watched. It returns its results, as "reveal" does a timed call's; a "launch" just has to survive.
-Action = Literal["launch", "call", "warm", "rehearse", "reveal", "compile", "describe", "far_end", "find_backward"]
+Action = Literal[
+    "launch", "call", "warm", "rehearse", "glance", "reveal", "compile", "describe", "far_end", "find_backward"
+]
 Mode = Literal["launch", "compile", "sanitize", "far_end", "time"]  # only in "time" does triton.autotune use a clock
 Container = Literal["single", "sequence", "none"]
 
@@ -152,6 +155,7 @@ class Reply(Model):
     has_backward: bool = False
     precision: Precision = {}
     pace: Pace | None = None
+    glance: Glance | None = None
     round: Round | None = None
     compiled: list[CompiledKernel] = []
     listings: dict[Annotated[str, Field(pattern=r"^[0-9a-f]+$")], Listing] = {}  # by the kernels' keys

@@ -14,8 +14,11 @@ from kernelmill.execution.devices.instruments import Lap, Round
 from kernelmill.execution.worker.messages import Pace, unpack
 from kernelmill.execution.worker.results import copy_of
 from kernelmill.records.measurement import Timer
+from kernelmill.records.survey import Glance
 
 _WARM_UP_CALLS, _WARM_UP_S = 9, 0.1
+_GLANCE_S, _GLANCE_CALLS, _GLANCES = 0.001, 40, 3
+_SLOW_S = 0.003
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,26 @@ class TimedCalls:
         self._device.synchronize()
         self._host_us = round(statistics.median(host_s) * 1e6, 1)
         return Pace(host_us=self._host_us, wall_s=(time.perf_counter() - began) / len(host_s), extra_bytes=extra_bytes)
+
+    def glance(self, call: Callable[[], Any]) -> Glance:
+        """In a few milliseconds, and with nothing judged. A disturbance only adds time, so the least of each counts."""
+
+        def each_of(count: int) -> float:
+            self._device.synchronize()
+            began = time.perf_counter()
+            for _ in range(count):
+                call()
+            self._device.synchronize()
+            return (time.perf_counter() - began) / count
+
+        each_of(2)  # an exported op has settled by its third call
+        if (once := each_of(1)) > _SLOW_S:
+            once = min(once, each_of(1))
+        count = max(min(int(_GLANCE_S / once), _GLANCE_CALLS), 2)
+        wall_us = 1e6 * (once if once > _SLOW_S else min(each_of(count) for _ in range(_GLANCES)))
+        laps = [Lap(call)] * (1 if once > _SLOW_S else _GLANCES)
+        gpu_us = min(self._device.instruments.time("events", laps, min(wall_us, 250)).samples_us)
+        return Glance(wall_us=round(wall_us, 2), gpu_us=round(gpu_us, 2))
 
     def time(self, calls: list[TimedCall], keep: Collection[int]) -> Round:
         """Of earlier calls' results, only those in `keep` remain."""

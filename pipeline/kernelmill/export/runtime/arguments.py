@@ -11,6 +11,15 @@ def tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
+def listed(result: Any) -> list[torch.Tensor]:
+    return list(result) if isinstance(result, tuple | list) else [] if result is None else [result]
+
+
+def example_of(value: Any) -> Any:
+    """Of a symbolic number, without tying the compiled code to it."""
+    return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat) else value
+
+
 def parameters_of(schema: str) -> str:
     """For another operator that takes them and changes none."""
     return re.sub(r"\(\w+!\)", "", schema.partition(" -> ")[0])[1:-1]

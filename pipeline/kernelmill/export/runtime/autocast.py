@@ -9,6 +9,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from kernelmill.export.runtime.arguments import example_of
+
 Reference = Callable[[Sequence[Any]], Any]
 Dtypes = list[torch.dtype | None]  # by argument
 
@@ -54,9 +56,9 @@ class Autocast:
     def _steps(self, values: Sequence[Any], dtypes: Dtypes) -> list[Any]:
         with _disable_current_modes(), FakeTensorMode(), torch.no_grad():
             blanks = [
-                torch.empty(list(map(_example_of, value.shape)), dtype=dtype, device=value.device)
+                torch.empty(list(map(example_of, value.shape)), dtype=dtype, device=value.device)
                 if dtype
-                else _example_of(value)
+                else example_of(value)
                 for value, dtype in zip(values, dtypes, strict=True)
             ]
             with _Steps() as seen:
@@ -80,8 +82,3 @@ class _Steps(TorchDispatchMode):
 
 def _dtypes_in(values: Any) -> list[torch.dtype]:
     return [leaf.dtype for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
-
-
-def _example_of(value: Any) -> Any:
-    """Of a symbolic number, without tying the compiled code to it."""
-    return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat) else value

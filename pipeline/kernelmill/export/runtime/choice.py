@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -13,14 +13,16 @@ from torch.utils._pytree import tree_leaves
 from kernelmill.export.runtime.arguments import tensors_in
 from kernelmill.export.runtime.limits import Call, IndexRange, Interval, Limits, Outside, check_size
 from kernelmill.export.runtime.overlap import may_overlap
-from kernelmill.export.runtime.routes import Route, is_as_wide, nearest
-from kernelmill.export.runtime.streams import in_turn, obstacle
+from kernelmill.export.runtime.regions import Regions
+from kernelmill.export.runtime.routes import Route, nearest
+from kernelmill.export.runtime.streams import in_turn, is_capturing, obstacle
 
 Mode = Literal["fastest", "kernels", "torch"]
 
 _NO_WINNER = "the op had no winner when it was last exported"
 _MOST_REMEMBERED = 4096
 _mode: Mode = "fastest"
+on_new_mode: list[Callable[[], None]] = []
 
 
 def use(mode: Mode) -> None:
@@ -29,6 +31,8 @@ def use(mode: Mode) -> None:
     if mode not in get_args(Mode):
         raise ValueError(f"{mode!r} is not one of {', '.join(get_args(Mode))}")
     _mode = mode
+    for forget in on_new_mode:
+        forget()
 
 
 def demands_kernels() -> bool:
@@ -52,6 +56,7 @@ class Chooser:
     limits: Limits
     routes: Sequence[Route]
     training_routes: Sequence[Route]
+    regions: Mapping[tuple[bool, bool], Regions]
     capability: tuple[int, int]
     most_elements: int
     seeds_torch: bool
@@ -59,27 +64,30 @@ class Chooser:
 
     def __post_init__(self) -> None:
         self._choices: dict[Any, Choice] = {}
+        on_new_mode.append(self._choices.clear)
         self._floats, self._unrelated_floats = self.limits.floats(), self.limits.unrelated_floats()
 
-    def choose(self, values: Sequence[Any], training: bool = False) -> Choice:
+    def choose(self, values: Sequence[Any], training: bool = False, in_graph: bool | None = None) -> Choice:
+        """In a CUDA graph the host's time does not count. By default that is whether one is being captured."""
+        in_graph = is_capturing(tensors_in(values)[0].device) if in_graph is None else in_graph
         traits = list(map(_traits, values))
         for at, allowed in self._unrelated_floats.items():
             traits[at] = Interval if values[at] in allowed else values[at]
-        key = (_mode, training, *traits)
+        key = (training, in_graph, *traits)
         if not (choice := self._choices.get(key)):
             if len(self._choices) >= _MOST_REMEMBERED:
-                self._choices = {}
+                self._choices.clear()
             try:
-                choice = self._decide(values, self.training_routes if training else self.routes)
+                choice = self._decide(values, training, in_graph)
             except Outside as why:
                 choice = Choice(f"torch: {why}")
             if choice.kernel or not choice.keeps_scratch:
                 self._choices[key] = choice
         if choice.keeps_scratch and (hindrance := obstacle(tensors_in(values)[0].device)):
-            return Choice(f"torch: {hindrance}")
-        return Choice("torch: an input that it changes overlaps another") if self._overlaps(values) else choice
+            return Choice(f"torch: {hindrance}", keeps_scratch=True)
+        return Choice("torch: an input that it changes overlaps another") if self.overlaps(values) else choice
 
-    def may_train(self, values: Sequence[Any]) -> bool:
+    def may_run_kernel(self, values: Sequence[Any], training: bool) -> bool:
         """While compiling. If it is already known that the call goes to torch, the compiler should see its steps."""
         try:
             if _mode == "fastest":
@@ -88,7 +96,7 @@ class Chooser:
                 [(value.shape, value.stride()) if torch.is_tensor(value) else value for value in values]
             )
             if not any(isinstance(number, torch.SymInt | torch.SymFloat) for number in numbers):
-                self._route(values, self.training_routes)
+                self._route(values, training, in_graph=False)
         except Outside:
             return _mode == "kernels"  # which then raises
         return _mode != "torch"
@@ -98,8 +106,13 @@ class Chooser:
             why = words.removeprefix("torch: ")
             raise ValueError(f"{self.module.rpartition('.')[2]} has no kernel for this call: {why}")
 
-    def _route(self, values: Sequence[Any], routes: Sequence[Route]) -> tuple[Route, Call]:
+    def overlaps(self, values: Sequence[Any]) -> bool:
+        changed = self.limits.changed(values)
+        return any(sum(may_overlap(tensor, other) for other in tensors_in(values)) > 1 for tensor in changed)
+
+    def _route(self, values: Sequence[Any], training: bool, in_graph: bool) -> tuple[Route, Call]:
         """Raises Outside."""
+        routes = self.training_routes if training else self.routes
         if not self.routes:
             raise Outside(_NO_WINNER)
         if _mode == "torch":
@@ -110,16 +123,16 @@ class Chooser:
             self._check_device(tensors_in(values)[0].device)
             check_size(tensors_in(values), self.most_elements)
         call = self.limits.place(values)
-        route = nearest(routes, call)
-        if _mode == "fastest" and not self.seeds_torch:  # else a seed would give one mask here and another there
-            if not is_as_wide(route, call):
-                raise Outside(f"no workload has a dtype as wide as {call.dtype}")
-            if not route.beats_torch:
-                raise Outside("it was as fast or faster on the nearest workload")
-        return route, call
+        if _mode == "kernels" or self.seeds_torch:  # else a seed would give one mask here and another there
+            return nearest(routes, call), call
+        if not (regions := self.regions.get((training, in_graph))):
+            raise Outside('it was exported without a GPU, so no kernel has been timed; use("kernels") runs them anyway')
+        if isinstance(found := regions.route_for(self.limits.features(call, values)), str):
+            raise Outside(found)
+        return routes[found], call
 
-    def _decide(self, values: Sequence[Any], routes: Sequence[Route]) -> Choice:
-        route, call = self._route(values, routes)
+    def _decide(self, values: Sequence[Any], training: bool, in_graph: bool) -> Choice:
+        route, call = self._route(values, training, in_graph)
         if route.keeps_scratch and obstacle(tensors_in(values)[0].device):  # a capture would record the import's work
             return Choice("", keeps_scratch=True)
         with in_turn(tensors_in(values)[0].device) if route.keeps_scratch else contextlib.nullcontext():
@@ -137,10 +150,6 @@ class Chooser:
             raise Outside(f"{device} is not an NVIDIA GPU")
         if torch.cuda.get_device_capability(device) != self.capability:
             raise Outside("the kernels were judged for sm_{}{}, and this GPU is another".format(*self.capability))
-
-    def _overlaps(self, values: Sequence[Any]) -> bool:
-        changed = self.limits.changed(values)
-        return any(sum(may_overlap(tensor, other) for other in tensors_in(values)) > 1 for tensor in changed)
 
 
 def _traits(value: Any) -> Any:

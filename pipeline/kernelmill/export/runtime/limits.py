@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
+from kernelmill.export.runtime.regions import Features, features_of, layout_of
 from kernelmill.spec.binding import BATCH, bind_shapes
 from kernelmill.spec.expression import evaluate, names_in
 
@@ -103,6 +104,17 @@ class Limits:
             if isinstance(rule, TensorRule) and rule.bound
         ]
 
+    def features(self, call: Call, values: Sequence[Any]) -> Features:
+        given = list(zip(self.inputs, values, strict=True))
+        layouts = {
+            rule.name: "absent" if value is None else layout_of(value.shape, value.stride())
+            for rule, value in given
+            if isinstance(rule, TensorRule) and not rule.dense
+        }
+        choices = {rule.name: call.scalars[rule.name] for rule, _ in given if _is_choice(rule)}
+        shapes = [rule.shape for rule in self.inputs if isinstance(rule, TensorRule)]
+        return features_of(call.sizes, shapes, call.dtype, choices, layouts)
+
     def changed(self, values: Sequence[Any]) -> list[torch.Tensor]:
         """The tensors that the op changes."""
         given = zip(self.inputs, values, strict=True)
@@ -137,6 +149,10 @@ def check_size(tensors: Sequence[torch.Tensor], most_elements: int) -> None:
         reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
         if tensor.numel() > most_elements or reach > max(most_elements, _INT32_ELEMENTS):
             raise Outside(f"an input is larger than the largest that was judged, of {most_elements} elements")
+
+
+def _is_choice(rule: TensorRule | ScalarRule) -> bool:
+    return isinstance(rule, ScalarRule) and isinstance(rule.allowed, list) and len(rule.allowed) > 1
 
 
 def _allowed(rule: ScalarRule, value: Any) -> Any:

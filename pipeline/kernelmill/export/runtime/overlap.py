@@ -4,7 +4,7 @@ import torch
 
 
 def share_storage(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return bool(one.numel()) and one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
+    return bool(one.numel()) and torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
 
 
 def may_overlap(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""What was fastest on each workload, and the rule for the sizes in between."""
+"""What was fastest on each workload. A call that has to run a kernel, fast or not, takes that of the nearest."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,6 @@ class Route:
     version: str
     module: str
     config: int | None = None  # a place in the version's CONFIGS, judged in this dtype alone
-    beats_torch: bool = True
     keeps_scratch: bool = False
 
 
@@ -31,10 +30,10 @@ def nearest(routes: Sequence[Route], call: Call) -> Route:
         scalars = sum(call.scalars[name] != value for name, value in route.scalars.items())
         ratios = [max(size, 1) / max(route.sizes.get(axis, 1), 1) for axis, size in call.sizes.items()]
         sizes = sum(abs(math.log(ratio)) for ratio in ratios)
-        return not is_as_wide(route, call), scalars, sizes, route.dtype != call.dtype
+        return not _is_as_wide(route, call), scalars, sizes, route.dtype != call.dtype
 
     return min(routes, key=distance)
 
 
-def is_as_wide(route: Route, call: Call) -> bool:
+def _is_as_wide(route: Route, call: Call) -> bool:
     return bool(getattr(torch, route.dtype).itemsize == getattr(torch, call.dtype).itemsize)

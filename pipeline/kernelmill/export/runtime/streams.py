@@ -13,13 +13,17 @@ _turn = threading.RLock()
 _home: list[torch.device] = []  # the first GPU that such a kernel has run on
 
 
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def obstacle(device: torch.device) -> str | None:
     """Why such a kernel cannot run now."""
     if device.type != "cuda":
         return None
     if _home and device != _home[0]:
         return f"the kernel keeps scratch buffers on {_home[0]}"
-    if torch.cuda.is_current_stream_capturing():
+    if is_capturing(device):
         return "the kernel keeps scratch buffers, which CUDA graphs would share"
     return None
 

@@ -55,8 +55,8 @@ class Reference:
         self._module = sys.modules["reference"] = ModuleType("reference")
         source = snapshot.reference_source or ""
         self._guarded("importing it", lambda: exec(compile(source, self._file, "exec"), vars(self._module)))
-        self._function = self._guarded(f"looking up {self.spec.reference}", lambda: self._find(self.spec.reference))
-        constants.rebind_finfo(self._module, sys.modules.get(getattr(self._function, "__module__", None) or ""))
+        self.function = self._guarded(f"looking up {self.spec.reference}", lambda: self._find(self.spec.reference))
+        constants.rebind_finfo(self._module, sys.modules.get(getattr(self.function, "__module__", None) or ""))
         self._asked: constants.Asked = {}
         self._oracle = getattr(self._module, "oracle", None)
         self._in_pieces = getattr(self._module, "in_pieces", None)
@@ -92,7 +92,7 @@ class Reference:
         def forms(given: Inputs) -> dict[int, torch.Tensor]:
             given = given | {name: given[name].clone() for name in self.spec.mutates}
             with Guarded(), torch.enable_grad(), self._on_device_of(given):
-                graph = self._guarded("the reference", lambda: self._caller(self._function).forward(given, trained))
+                graph = self._guarded("the reference", lambda: self._caller(self.function).forward(given, trained))
             return {at: _blank(output) for at, output in enumerate(graph.outputs) if output.requires_grad}
 
         blanks = inputs | {name: _blank(tensor) for name, tensor in tensors_of(inputs).items()}
@@ -121,7 +121,7 @@ class Reference:
     def returned(self, inputs: Inputs) -> list[torch.Tensor]:
         """By the reference as it stands, followed by the inputs that it changes."""
         with Guarded():
-            return self._run("the reference", self._function, inputs)[1]
+            return self._run("the reference", self.function, inputs)[1]
 
     def oracle(self, inputs: Inputs) -> list[torch.Tensor]:
         """What the op returns in float64, followed by the inputs that it changes."""
@@ -138,7 +138,7 @@ class Reference:
                 run,
                 run.saving() if RECIPE in inputs else contextlib.nullcontext(),
             ):  # spelt out, attention shows its products
-                _, tensors = self._run(what, self._oracle or self._in_pieces or self._function, wide)
+                _, tensors = self._run(what, self._oracle or self._in_pieces or self.function, wide)
                 for at, wanted in enumerate(dtypes[: len(tensors)]):
                     tensors[at] = tensors[at].to(wanted) if is_float8(wanted) else tensors[at]
         except SpecError as error:
@@ -178,7 +178,7 @@ class Reference:
             constants.noting_dtypes() as asked,
             hooks if RECIPE in inputs else contextlib.nullcontext(),  # torch.func refuses them
         ):
-            container, tensors = self._run("the reference", self._function, inputs)
+            container, tensors = self._run("the reference", self.function, inputs)
         blanks, trained = list(map(_blank, tensors)), inputs[RECIPE]["trained"] if RECIPE in inputs else []
         returned, read = len(blanks) - len(self.spec.mutates), _bytes_of(forward_only(inputs).values())
         gradients = _bytes_of(inputs[name] for name in trained)

@@ -1,0 +1,214 @@
+"""Calls as models make them, and the direct launch of a signature that has been seen before."""
+
+import pytest
+
+from export.made_up import run_without_kernelmill
+
+DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+START = """
+    import pytest, torch, types, winners, torch.nn.functional as F
+    device = sys.argv[1]
+    torch.manual_seed(0)
+    if device == "cpu":
+        torch.cuda.get_device_properties = lambda _: types.SimpleNamespace(multi_processor_count=2)
+    winners.use("kernels")
+
+    def normal(*shape, dtype=torch.float32):
+        return torch.randn(shape, device=device).to(dtype)
+
+    def served(op, reference, *args, by="kernel", times=3, **named):
+        "The first call goes through the operator, the second is recorded, and the third is replayed."
+        winners.stats(reset=True)
+        for _ in range(times):
+            found, wanted = op(*args, **named), reference(*args, **named)
+            slack = {"rtol": 1e-4, "atol": 1e-4} if found.dtype == torch.float32 else {"rtol": 0.01, "atol": 0.01}
+            torch.testing.assert_close(found, wanted, **slack)
+        assert winners.stats()[op.__name__] == {"kernel": 0, "torch": 0, by: times}
+        return found
+
+    def rms_norm(x, weight, eps=None):
+        return F.rms_norm(x, weight.shape, weight, eps)
+
+    def launcher_calls(op):
+        "A list that grows whenever a launcher of the op runs."
+        calls = []
+        for name, module in list(sys.modules.items()):
+            if name.startswith(f"winners._ops.{op.__name__}.v"):
+                module.solve = lambda *a, solve=module.solve, **k: calls.append(1) or solve(*a, **k)
+        winners.use("kernels")
+        return calls
+"""
+
+
+def run(library, device, script):
+    return run_without_kernelmill(library, START + script, device, TRITON_INTERPRET=str(int(device == "cpu")))
+
+
+@DEVICES
+def test_the_calls_of_llama_gpt2_and_bert_run_kernels(library, device):
+    script = """
+    x, weight = normal(2, 3, 48), torch.nn.Parameter(normal(48))
+    def layer_norm(x, weight, bias, eps=1e-5):
+        return F.layer_norm(x, weight.shape, weight, bias, eps)
+    def attention(q, k, v, causal=False):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+    with torch.no_grad():
+        served(winners.rms_norm, rms_norm, x, weight, 1e-5)
+        served(winners.rms_norm, rms_norm, x[0, 0] * 1e-4, weight)
+        served(winners.layer_norm, layer_norm, x[:, 1:], weight, weight, 1e-12)
+        served(winners.layer_norm, layer_norm, x, weight, weight)
+    served(winners.rms_norm, rms_norm, x, weight, 1e-5).sum().backward()
+    torch.testing.assert_close(weight.grad, rms_norm(x, torch.ones_like(weight), 1e-5).sum((0, 1)))
+    served(winners.gelu, F.gelu, x)
+    served(winners.softmax, torch.softmax, normal(2, 2, 3, 5), 3)
+    served(winners.swiglu, lambda gate, up: F.silu(gate) * up, *x.chunk(2, -1))
+    served(winners.vector_add, torch.add, x, x)
+    if device == "cuda":  # Triton's own interpreter cannot run it
+        served(winners.sum, torch.sum, x)
+    served(winners.matmul, torch.matmul, x.half(), normal(16, 48).half().t())
+    target = torch.tensor([[1, -100, 47], [0, 5, 5]], device=device)
+    served(winners.cross_entropy, F.cross_entropy, x[0], target[0])
+    served(winners.cross_entropy, lambda x, t, **k: F.cross_entropy(x.mT, t, **k), x, target, reduction="none")
+    k, v = normal(2, 1, 9, 2, 80, dtype=torch.float16).transpose(2, 3)
+    served(winners.attention, attention, normal(1, 4, 1, 80, dtype=torch.float16), k, v)
+    for dtype in torch.float16, torch.bfloat16 if device == "cuda" else torch.float16:
+        with torch.autocast(device, dtype):
+            assert served(winners.matmul, torch.matmul, x, normal(48, 16) / 7).dtype == dtype
+    """
+    run(library, device, script)
+
+
+def test_dimensions_and_arguments_that_mean_something_else_keep_torchs_meaning(library):
+    script = """
+    winners.use("fastest")
+    x = normal(2, 4, 4)
+    served(winners.cross_entropy, F.cross_entropy, x, torch.tensor([[0, 1, 2, 3], [3, 3, 0, 1]]), by="torch")
+    served(winners.cross_entropy, F.cross_entropy, x[0], torch.arange(4), label_smoothing=0.1, by="torch")
+    served(winners.matmul, torch.matmul, x, normal(2, 4, 3), by="torch")
+    served(winners.sum, torch.sum, x, 0, by="torch")
+    served(winners.softmax, torch.softmax, x, 1, by="torch")
+    served(winners.vector_add, torch.add, x, x[:1], by="torch")
+    served(winners.conv2d, F.conv2d, x[None], normal(3, 2, 1, 1), normal(3), 2, by="torch")
+    assert served(winners.relu, torch.relu, x.mT, by="torch").is_contiguous()
+    assert "an argument that the spec does not" in winners.explain(winners.softmax, x, -1, torch.float64)
+    with pytest.raises(RuntimeError):
+        winners.rms_norm(x, normal(5))
+    """
+    run(library, "cpu", script)
+
+
+@DEVICES
+def test_a_known_signature_skips_the_launcher_and_every_change_between_calls_is_noticed(library, device):
+    script = """
+    x, weight, wide = normal(4, 32), normal(32), normal(4, 72)
+    winners.rms_norm(x, weight, 1e-3)
+    calls = launcher_calls(winners.rms_norm)
+    served(winners.rms_norm, rms_norm, x, weight, 1e-3)
+    before = len(calls)
+    served(winners.rms_norm, rms_norm, x * 2, weight + 1, 1e-3)
+    with torch.device(device):
+        served(winners.rms_norm, rms_norm, x, weight, 1e-3)
+    assert len(calls) == before
+    changes = [
+        (wide.flatten()[1:129].view(4, 32), weight, 1e-3),
+        (x, wide[0, 3:35], 1e-3),
+        (wide[:, :32], weight, 1e-3),
+        (wide[:, :64:2], weight, 1e-3),
+        (x.t().contiguous().t(), weight, 1e-3),
+        (x[:1].expand(4, 32), weight, 1e-3),
+        (x[:1], weight, 1e-3),
+        (x[:, :1], weight[:1], 1e-3),
+        (x.half(), weight.half(), 1e-3),
+        (x, weight, 0.5),
+        (x, x[2], 1e-3),
+        (x, torch.nn.Parameter(weight), 1e-3),
+    ]
+    for changed in changes:
+        served(winners.rms_norm, rms_norm, *changed)
+        served(winners.rms_norm, rms_norm, x, weight, 1e-3, times=1)
+    assert winners.rms_norm(*changes[-1]).requires_grad
+    with torch.inference_mode():
+        assert served(winners.rms_norm, rms_norm, x.clone(), weight, 1e-3).is_inference()
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(x, x)
+        assert torch.autograd.forward_ad.unpack_dual(winners.rms_norm(dual, weight, 1e-3)).tangent is not None
+    from torch.utils.flop_counter import FlopCounterMode
+    with FlopCounterMode(display=False):
+        before = len(calls)
+        served(winners.rms_norm, rms_norm, x, weight, 1e-3)
+        assert len(calls) == before + 3
+    winners.use("torch")
+    served(winners.rms_norm, rms_norm, x, weight, 1e-3, by="torch")
+    """
+    run(library, device, script)
+
+
+@DEVICES
+def test_a_launcher_that_depends_on_more_than_the_signature_is_called_every_time(library, device):
+    script = """
+    import itertools
+    x = normal(64)
+    winners.relu(x)
+    module = next(module for name, module in sys.modules.items() if name.startswith("winners._ops.relu.v"))
+    solve, counter, kept = module.solve, itertools.count(), []
+    launchers = {
+        "counts": lambda x: solve(x) if next(counter) % 2 else solve(x.clone()),
+        "keeps": lambda x: solve((kept or kept.append(x.clone()) or kept)[0].copy_(x)),
+        "reads a value": lambda x: solve(x if x[0].item() else x),
+        "reads an address": lambda x: solve(x if x.data_ptr() % 256 else x),
+        "reads an offset": lambda x: solve(x if x.storage_offset() else x),
+        "tests the alignment": lambda x: solve(x if x.data_ptr() % 16 else x.clone()),
+    }
+    for name, launcher in launchers.items():
+        module.solve = launcher
+        calls = launcher_calls(winners.relu)
+        served(winners.relu, torch.relu, x)
+        calls.clear()
+        served(winners.relu, torch.relu, -x)
+        assert len(calls) == (0 if name == "tests the alignment" else 3), name
+    """
+    run(library, device, script)
+
+
+@pytest.mark.gpu
+def test_a_replay_follows_the_stream_and_the_device_and_can_be_captured(library):
+    script = """
+    x, weight, side = normal(64, 512), normal(512), torch.cuda.Stream()
+    served(winners.rms_norm, rms_norm, x, weight, 1e-3)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(10**8)
+        found = winners.rms_norm(x.neg_(), weight, 1e-3)
+    torch.cuda.synchronize()
+    torch.testing.assert_close(found, rms_norm(x, weight, 1e-3))
+    for other in range(torch.cuda.device_count()):
+        served(winners.rms_norm, rms_norm, x.cuda(other), weight.cuda(other), 1e-3)
+
+    winners.use("fastest")
+    regions = sys.modules["winners._runtime.regions"]
+    sys.modules["winners._ops.softmax"]._OPERATOR.regions[False, False] = regions.Regions(regions.Leaf())
+    served(winners.softmax, torch.softmax, x, -1, by="torch")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # the host's time no longer counts
+        results = [winners.softmax(winners.rms_norm(x, weight, 1e-3)) for _ in range(3)]
+    assert winners.stats()["softmax"] == {"kernel": 3, "torch": 3}
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(results, [rms_norm(x, weight, 1e-3).softmax(-1)] * 3)
+    served(winners.softmax, torch.softmax, x, -1, by="torch")
+    """
+    run(library, "cuda", script)
+
+
+@DEVICES
+def test_every_operator_passes_opcheck(library, device):
+    script = """
+    winners.use("fastest")
+    for name, (inputs, _) in torch.load(sys.path[0] + "/calls.pt").items():
+        values = [x.to(device) if torch.is_tensor(x) else x for x in inputs.values()]
+        # The check of the schema compares the inputs with allclose, which float8 lacks.
+        checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+        checks += ["test_schema"] * (values[0].itemsize > 1)
+        torch.library.opcheck(getattr(torch.ops.winners, name).default, values, test_utils=checks)
+    """
+    run(library, device, script)
