@@ -23,10 +23,12 @@
     -> tl.load(w_ptr + offs_n * K + offs_k[:, None], (offs_n < N) & (offs_k[:, None] < K), other=1.0)'
   - 'fp8_rowwise_matmul v1 fp8_widened: tl.load(a_ptr + offs_m * K + offs_k[None, :], (offs_m < M) & (offs_k[None, :] < K), other=0.0)
     -> tl.load(a_ptr + offs_m * K + offs_k[None, :], (offs_m < M) & (offs_k[None, :] < K), other=1.0)'
+  - 'fp8_rowwise_matmul v1 fp8_widened: tl.load(b_ptr + offs_n * K + offs_k[:, None], (offs_n < N) & (offs_k[:, None] < K), other=0.0)
+    -> tl.load(b_ptr + offs_n * K + offs_k[:, None], (offs_n < N) & (offs_k[:, None] < K), other=1.0)'
 - why: The spec allows 2^16 rows of at most 1600 values, so 32 bits hold every offset.
   changes:
   - 'grouped_matmul v3 multiply_tile: top.to(tl.int64) -> top.to(tl.int32)'
-- why: The spec limits M, K and N to 2^15, so no offset exceeds 2^30 and 32 bits hold it.
+- why: The spec limits each matrix to 2^30 elements, so 32 bits hold every offset.
   changes:
   - 'matmul v1 matmul_tiled: tl.program_id(0).to(tl.int64) -> tl.program_id(0).to(tl.int32)'
 - why: This kernel gets at most 2^18 rows of 2^13 elements, so 32 bits hold every offset.
@@ -122,3 +124,12 @@
 - why: At 0 the tail is exactly one half, and so is the rest.
   changes:
   - 'gelu v3 exact_share: x < 0 -> x <= 0'
+- why: The result differs only in the sign of a zero.
+  changes:
+  - 'relu v3 relu: x < 0 -> x <= 0'
+- why: The first tile multiplies it by exp2(-inf), which is 0.
+  changes:
+  - 'attention v3 attend: tl.zeros((BLOCK_M,), tl.float32) -> tl.full((BLOCK_M,), 0.001, tl.float32)'
+- why: The value is 0 or 1, which float16 holds.
+  changes:
+  - 'belief_propagation v3 counted_factor: (count == 0).to(tl.float32) -> (count == 0).to(tl.float32).to(tl.float16).to(tl.float32)'

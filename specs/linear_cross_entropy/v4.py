@@ -22,12 +22,8 @@ GROUP = tl.constexpr(8)  # neighbours that share a maximum: one load of 16 bytes
 LOWEST = tl.constexpr(-3.4028234e38)  # finite, or a first group that is all -inf would give -inf - -inf
 LOG2_E = tl.constexpr(1.4426950408889634)
 HEADROOM = tl.constexpr(32.0)  # how far a logit may lie above its row's shift
-
-# A tile is [rows, columns, terms]. `resident` programs share an SM, so one's exponentials overlap another's matmul.
-CONFIGS = [
-    {"tile": [128, 256, 64], "warps": 8, "stages": 4, "resident": 1, "band": 16},
-    {"tile": [128, 128, 64], "warps": 4, "stages": 3, "resident": 2, "band": 16},
-]
+TILE_M, TILE_N, TILE_K = 128, 256, 64  # two smaller programs to an SM took 1.4x as long on an H100
+BAND = tl.constexpr(16)
 
 
 @triton.jit
@@ -73,7 +69,7 @@ def pick(x_ptr, weight_ptr, target_ptr, picked_ptr, shift_ptr, K, N, BLOCK_K: tl
 
 
 @triton.jit
-def exponentiate_tile(descs, target_ptr, shift_ptr, parts_ptr, tile, M, N, K, BAND: tl.constexpr, RAGGED: tl.constexpr):
+def exponentiate_tile(descs, target_ptr, shift_ptr, parts_ptr, tile, M, N, K, RAGGED: tl.constexpr):
     """Also stores each row's highest logit and its sum over these columns, both without the target."""
     x_desc, weight_desc, out_desc = descs
     BLOCK_M: tl.constexpr = x_desc.block_shape[0]
@@ -104,13 +100,10 @@ def exponentiate_tile(descs, target_ptr, shift_ptr, parts_ptr, tile, M, N, K, BA
 
 @triton.jit(do_not_specialize=["again_ptr", "M", "tiles"])
 def exponentiate(
-    x_desc, weight_desc, out_desc, target_ptr, shift_ptr, parts_ptr, again_ptr, M, N, K, tiles,
-    BAND: tl.constexpr, RAGGED: tl.constexpr, FUSED: tl.constexpr,
-):  # fmt: skip
-    for tile in tl.range(tl.program_id(0), tiles * tl.load(again_ptr), tl.num_programs(0), flatten=FUSED):
-        exponentiate_tile(
-            (x_desc, weight_desc, out_desc), target_ptr, shift_ptr, parts_ptr, tile, M, N, K, BAND, RAGGED
-        )
+    x_desc, weight_desc, out_desc, target_ptr, shift_ptr, parts_ptr, again_ptr, M, N, K, tiles, RAGGED: tl.constexpr
+):
+    for tile in tl.range(tl.program_id(0), tiles * tl.load(again_ptr), tl.num_programs(0), flatten=True):
+        exponentiate_tile((x_desc, weight_desc, out_desc), target_ptr, shift_ptr, parts_ptr, tile, M, N, K, RAGGED)
 
 
 @triton.jit
@@ -164,24 +157,22 @@ def rows_scaled(x, factors, out):
     return out
 
 
-def by_epilogue(x, weight, target, losses, weights, config):
+def by_epilogue(x, weight, target, losses, weights):
     """Fills in the losses, and `weights` if it is given. Returns the factors that make its rows the gradients."""
-    (M, K), N, (block_m, block_n, block_k) = x.shape, len(weight), config["tile"]
-    columns, again = triton.cdiv(N, block_n), torch.arange(2, dtype=torch.int32, device=x.device)
+    (M, K), N = x.shape, len(weight)
+    columns, again = triton.cdiv(N, TILE_N), torch.arange(2, dtype=torch.int32, device=x.device)
     picked, shifts, factors = (x.new_empty(M, dtype=torch.float32) for _ in range(3))
-    parts, tiles = x.new_empty(columns, 2, M, dtype=torch.float32), triton.cdiv(M, block_m) * columns
+    parts, tiles = x.new_empty(columns, 2, M, dtype=torch.float32), triton.cdiv(M, TILE_M) * columns
     descs = (
-        TensorDescriptor.from_tensor(x, [block_m, block_k]),
-        TensorDescriptor.from_tensor(weight, [block_n, block_k]),
-        None if weights is None else TensorDescriptor.from_tensor(weights, [block_m, block_n // 2]),
+        TensorDescriptor.from_tensor(x, [TILE_M, TILE_K]),
+        TensorDescriptor.from_tensor(weight, [TILE_N, TILE_K]),
+        None if weights is None else TensorDescriptor.from_tensor(weights, [TILE_M, TILE_N // 2]),
     )
-    programs = min(tiles, config["resident"] * torch.cuda.get_device_properties(x.device).multi_processor_count)
+    programs = min(tiles, torch.cuda.get_device_properties(x.device).multi_processor_count)
 
     def multiply(if_set):
-        exponentiate[(programs,)](
-            *descs, target, shifts, parts, if_set, M, N, K, tiles, config["band"], N % block_n != 0,
-            config["resident"] == 1, num_warps=config["warps"], num_stages=config["stages"],
-        )  # fmt: skip
+        sizes = M, N, K, tiles, N % TILE_N != 0
+        exponentiate[(programs,)](*descs, target, shifts, parts, if_set, *sizes, num_warps=8, num_stages=4)
 
     pick[(M,)](x, weight, target, picked, shifts, K, N, max(triton.next_power_of_2(K), 512))
     multiply(again[1:])
@@ -216,7 +207,7 @@ def reduce_losses(loss_ptr, target_ptr, out_ptr, divisor_ptr, M, MEAN: tl.conste
     tl.store(divisor_ptr, (tl.maximum(tl.sum(count), 1) if MEAN else 1) * GAIN)
 
 
-def in_chunks(x, weight, target, reduction, config, dx=None, dweight=None):
+def in_chunks(x, weight, target, reduction, dx=None, dweight=None):
     """The loss, and what to divide its gradients by. It fills in those of them that it is given, in float32."""
     (M, K), N = x.shape, len(weight)
     rows = triton.cdiv(M, triton.cdiv(M, max(LOGITS_AT_ONCE // N, 1)))
@@ -229,7 +220,7 @@ def in_chunks(x, weight, target, reduction, config, dx=None, dweight=None):
         some = x[top : top + rows]
         logits = None if room is None else room[: len(some)]
         if is_fused:
-            factors = by_epilogue(some, weight, target[top:], losses[top:], logits, config or CONFIGS[0])
+            factors = by_epilogue(some, weight, target[top:], losses[top:], logits)
         else:
             by_sweeps(some, weight, target[top:], losses[top:], logits, slopes)
         if dx is not None:
@@ -247,8 +238,8 @@ def in_chunks(x, weight, target, reduction, config, dx=None, dweight=None):
     return loss, divisor
 
 
-def forward(x, weight, target, reduction, config):
-    return in_chunks(x, weight, target, reduction, config)[0]
+def forward(x, weight, target, reduction):
+    return in_chunks(x, weight, target, reduction)[0]
 
 
 # The backward pass only scales, as in v2.
@@ -276,9 +267,9 @@ def blank_sums(ctx, *inputs):
 
 class LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, x, weight, target, reduction, config):
+    def forward(ctx, x, weight, target, reduction):
         sums = blank_sums(ctx, x, weight)
-        loss, divisor = in_chunks(x, weight, target, reduction, config, *sums)
+        loss, divisor = in_chunks(x, weight, target, reduction, *sums)
         ctx.save_for_backward(divisor, *sums)
         ctx.dtype = x.dtype
         return loss
@@ -287,9 +278,9 @@ class LinearCrossEntropy(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx, dy):
         divisor, *sums = ctx.saved_tensors
-        return *(scaled(each, dy, divisor, ctx.dtype) for each in sums), None, None, None
+        return *(scaled(each, dy, divisor, ctx.dtype) for each in sums), None, None
 
 
-def solve(x, weight, target, reduction, config=None):
+def solve(x, weight, target, reduction):
     is_training = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    return (LinearCrossEntropy.apply if is_training else forward)(x, weight, target, reduction, config)
+    return (LinearCrossEntropy.apply if is_training else forward)(x, weight, target, reduction)

@@ -15,7 +15,7 @@ TILE = 2048
 FEWEST_PROGRAMS = 1024  # rows share a program only if there are this many left
 GROUP = tl.constexpr(8)  # neighbours that share a maximum: one load of 16 bytes in half precision
 LOWEST = tl.constexpr(-3.4028234e38)  # finite, or a first group that is all -inf would give -inf - -inf
-SHORTEST_WITH_RIM = 256
+SHORTEST_WITH_RIM = 2048  # in a tile of several rows it costs more than it saves
 SPAN = 4096
 
 

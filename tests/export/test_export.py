@@ -101,7 +101,9 @@ def test_one_right_version_is_exported_on_request(exported, monkeypatch, capfd):
     assert exported[1]["left_out"]["alone"].endswith("--unfinished exports it anyway")
     monkeypatch.chdir(exported[0].parent)
     assert main(["export", "one", "--unfinished", "--config", *CONFIG, "ops=alone"]) == 0
-    assert "alone, as exported: passed" in "".join(capfd.readouterr())
+    assert "one.alone(x, y)" in capfd.readouterr().out
+    (judged,) = exported[0].parent.glob("results/*/_export/ops/alone/validate/*/validate.json")
+    assert json.loads(judged.read_text())["outcome"] == "passed"
 
 
 def test_an_exported_op_is_named_if_even_a_losers_time_is_in_doubt(exported):

@@ -1,6 +1,5 @@
 """The library's ops, exported from records that are made up, in a process without kernelmill."""
 
-
 import pytest
 import torch
 

@@ -1,5 +1,6 @@
 """An op with `gradients`, from its kernel files to the reports, on a stand-in GPU."""
 
+import contextlib
 import csv
 import io
 import subprocess
@@ -7,6 +8,9 @@ import sys
 
 import pytest
 
+from kernelmill.authoring.workbench import Workbench
+from kernelmill.export import surveying
+from kernelmill.export.command import export
 from manual import examples
 from support import StandIns, Workspace, edited
 
@@ -41,7 +45,7 @@ def run(tmp_path_factory):
         StandIns(tmp_path_factory.mktemp("gpu"), patch)
         workspace = Workspace(tmp_path_factory.mktemp("backward"), StandIns.LABEL).add("square", SPEC, VERSIONS)
         command = workspace.kernelmill("gate", config=["seed=1"])
-        return workspace, subprocess.run(command, cwd=workspace.root, capture_output=True, text=True)
+        yield workspace, subprocess.run(command, cwd=workspace.root, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize(
@@ -92,3 +96,14 @@ def test_both_passes_are_timed_and_ranked_together(run):
     assert {row["name"] for row in rows if row["pass"] != "forward"} == {"right", "twice", "eager", "compile"}
     assert "## Forward and backward" in workspace.report("triton_square_log.md")
     assert "pictures/backward.svg" in workspace.report("summary.md")
+
+
+def test_an_export_is_judged_and_surveyed_in_both_passes(run, monkeypatch):
+    workspace, lines = run[0], []
+    monkeypatch.setattr(surveying, "POINTS", 4)
+    with contextlib.chdir(workspace.root):
+        bench = Workbench([f"device={workspace.device}", *workspace.config, "seed=1"], lines.append)
+        exported = export(bench, workspace.root / "winners")
+    assert {"square, as exported: passed", "square: timed beside torch at 10 points"} <= set(lines)
+    assert len(exported.package.ops["square"].regions) == 4
+    assert "with gradients" in (workspace.root / "winners/README.md").read_text()

@@ -82,7 +82,7 @@ class Known:
         for at, tensor in tensors.items():
             if plan.choice.kernel or getattr(limits.inputs[at], "dense", False):
                 source.require(f"t{at}.data_ptr() % 16 == {tensor.data_ptr() % 16}")
-        if plan.depends_on_capture:
+        if plan.depends_on_capture and device.type == "cuda":
             is_capturing = torch.cuda.is_current_stream_capturing
             source.require(f"{source.name(is_capturing)}() is {is_capturing()}")
         if dtype := autocast_dtype(device):
