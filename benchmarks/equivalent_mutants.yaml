@@ -25,6 +25,10 @@
     -> tl.load(a_ptr + offs_m * K + offs_k[None, :], (offs_m < M) & (offs_k[None, :] < K), other=1.0)'
   - 'fp8_rowwise_matmul v1 fp8_widened: tl.load(b_ptr + offs_n * K + offs_k[:, None], (offs_n < N) & (offs_k[:, None] < K), other=0.0)
     -> tl.load(b_ptr + offs_n * K + offs_k[:, None], (offs_n < N) & (offs_k[:, None] < K), other=1.0)'
+  - 'grouped_matmul v3 multiply_tile: tl.load(w_columns + far_k[:, None] * stride_wk, inside[:, None] & (offs_n < N), other=0.0)
+    -> tl.load(w_columns + far_k[:, None] * stride_wk, inside[:, None] & (offs_n < N), other=1.0)'
+  - 'conv2d v3 convolve_by_runs: tl.load(filters + (r * run + offs_k[:, None]), (offs_k[:, None] < run) & (offs_n < K), other=0.0)
+    -> tl.load(filters + (r * run + offs_k[:, None]), (offs_k[:, None] < run) & (offs_n < K), other=1.0)'
 - why: The spec allows 2^16 rows of at most 1600 values, so 32 bits hold every offset.
   changes:
   - 'grouped_matmul v3 multiply_tile: top.to(tl.int64) -> top.to(tl.int32)'
@@ -40,6 +44,8 @@
     -> tl.load(o_ptr + row * D + offs_d, offs_d < D, other=1.0)'
   - 'variational_free_energy v1 free_energy: tl.load(like_ptr + row * D + offs_d, offs_d < D, other=0.0)
     -> tl.load(like_ptr + row * D + offs_d, offs_d < D, other=1.0)'
+  - 'variational_free_energy v1 free_energy: tl.load(p_ptr + row * D + offs_d, offs_d < D, other=0.0)
+    -> tl.load(p_ptr + row * D + offs_d, offs_d < D, other=1.0)'
   - 'belief_propagation v1 load_incoming: tl.load(ptrs, (offs_n < N) & (offs_s < S), other=1.0)
     -> tl.load(ptrs, (offs_n < N) & (offs_s < S), other=0.0)'
 - why: It guards against a target that is no class, which the spec does not allow.
@@ -96,6 +102,7 @@
 - why: It is part of a Gluon kernel, which the interpreter cannot run.
   only_on_a_gpu:
   - 'linear_relu v4 multiply_rows:'
+  - 'linear_relu v4 solve: triton.cdiv(tiles,'
   - 'linear_relu v4 load_tiles:'
   - 'linear_relu v4 rounded_relu:'
   - 'linear_relu v4 halves:'

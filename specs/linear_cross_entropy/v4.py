@@ -164,9 +164,9 @@ def by_epilogue(x, weight, target, losses, weights):
     picked, shifts, factors = (x.new_empty(M, dtype=torch.float32) for _ in range(3))
     parts, tiles = x.new_empty(columns, 2, M, dtype=torch.float32), triton.cdiv(M, TILE_M) * columns
     descs = (
-        TensorDescriptor.from_tensor(x, [TILE_M, TILE_K]),
-        TensorDescriptor.from_tensor(weight, [TILE_N, TILE_K]),
-        None if weights is None else TensorDescriptor.from_tensor(weights, [TILE_M, TILE_N // 2]),
+        TensorDescriptor(x, [M, K], [K, 1], [TILE_M, TILE_K]),
+        TensorDescriptor(weight, [N, K], [K, 1], [TILE_N, TILE_K]),
+        None if weights is None else TensorDescriptor(weights, [M, N], [N, 1], [TILE_M, TILE_N // 2]),
     )
     programs = min(tiles, torch.cuda.get_device_properties(x.device).multi_processor_count)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kernelmill.errors import KernelFault
-from kernelmill.spec.case import Case
+from kernelmill.spec.case import Backward, Case
 from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.validator import Validator
@@ -100,6 +100,13 @@ def test_a_kernel_passes_that_sums_its_scores_so(harness):
         harness, source, [Case(axes=axes, dtype="float32", scalars={"causal": False}, ranges=ranges, seed=1)]
     )
     assert not passed.zeros_would_pass
+
+
+def test_a_weight_that_is_made_again_from_a_huge_score_may_be_off_by_a_factor(harness):
+    axes, ranges = {"B": 1, "H": 2, "T": 1, "D": 80, "G": 1, "S": 97}, {"q": "shifted", "k": "shifted"}
+    case = Case(axes=axes, dtype="float32", scalars={"causal": False}, ranges=ranges, seed=982567192620827941)
+    source = (FOLDER / "v3.py").read_text()
+    assert judge(harness.with_backward(), source, [case.model_copy(update={"backward": Backward()})])
 
 
 @pytest.mark.parametrize("version", ["v1", "v2", "v3"])

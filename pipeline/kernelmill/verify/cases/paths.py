@@ -1,5 +1,6 @@
 """More cases for a kernel that its launcher seldom chooses, as a fast path for aligned sizes is."""
 
+import math
 import random
 from collections.abc import Iterator, Sequence
 
@@ -8,11 +9,12 @@ from kernelmill.spec.case import Case
 from kernelmill.spec.model import Spec
 from kernelmill.spec.words import BYTES_OF
 from kernelmill.verify.cases.ranges import ranges_of
-from kernelmill.verify.cases.sizes import cost, fits, resized, widest_dtype
+from kernelmill.verify.cases.sizes import cost, fits, is_row_wise, resized, widest_dtype
 
 _SELDOM = 0.2  # of the cases
 _MOST_KERNELS = 3
 _FACTORS = (64, 16, 4, 2)
+_ROOM = 17  # a product's path for large tiles begins where the budget ends, but it has few programs
 
 
 def on_rare_paths(spec: Spec, reached: Sequence[tuple[Case, list[str]]], budget: Budget, seed: int) -> Iterator[Case]:
@@ -27,15 +29,19 @@ def on_rare_paths(spec: Spec, reached: Sequence[tuple[Case, list[str]]], budget:
 
 
 def _around(spec: Spec, base: Case, budget: Budget) -> Iterator[Case]:
-    """Large values show an overflow, and a long axis in the finest dtype of that width a coarse sum."""
+    """Large values show an overflow, small ones a stray term, and a long axis in the finest dtype a coarse sum."""
     alike = [dtype for dtype in spec.dtypes if BYTES_OF[dtype] == BYTES_OF[base.dtype]]
     large = {name: "large" for name, tensor in spec.tensors.items() if "large" in ranges_of(tensor)}
     for dtype in alike:
         yield base.model_copy(update={"dtype": dtype, "ranges": large})
     finest = base.model_copy(update={"dtype": "float16" if "float16" in alike else base.dtype})
     yield finest
+    small = {name: "small" for name, tensor in spec.tensors.items() if "small" in ranges_of(tensor)}
+    yield base.model_copy(update={"ranges": small})
     shifted = {name: "shifted" for name, tensor in list(spec.tensors.items())[:1] if "shifted" in ranges_of(tensor)}
     yield base.model_copy(update={"dtype": widest_dtype(spec), "ranges": shifted})
+    roomy = budget if is_row_wise(spec) else Budget(_ROOM * budget.elements, _ROOM * budget.volume, math.inf)
     for axis, size in base.axes.items():
-        longer = (resized(finest, {axis: size * by}) for by in _FACTORS if 0 < size * by <= spec.largest(axis))
-        yield from [case for case in longer if fits(spec, case, budget)][:1]
+        ragged = spec.largest(axis) - spec.limits[axis].multiple_of
+        longer = [resized(finest, {axis: min(size * by, ragged)}) for by in _FACTORS if 0 < size < ragged]
+        yield from [case for limit in (budget, roomy) for case in longer if fits(spec, case, limit)][:1]

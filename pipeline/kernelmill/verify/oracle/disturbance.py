@@ -11,6 +11,7 @@ from kernelmill.verify.oracle.operators import Call, tensors_in
 _TF32_BITS = ~(2**42 - 1)  # of a float64; tensor cores cut the others off
 _FP8_CORES = 2.0**-10.5  # what Hopper's 13-bit running sum loses, as a share of the root of its terms' squares
 _SOFTMAXES = ("_softmax", "_safe_softmax")
+_SCORE_ERROR, _LARGEST_EXPONENT = 2.0**-20, 80  # 16 roundings of a score of 10^7 multiply its weight by 14,000
 _LANES, _LONGEST_CHAIN = 32, 2**16  # the fewest that share a row's sum, and the most additions made one after another
 
 
@@ -80,7 +81,8 @@ class Disturbance:
             return call()
         extra = _extra_sizes(call) if self.noise else []
         if self.has_backward and call.name in _SOFTMAXES:  # a kernel may make it again from a saved logarithm
-            extra = [finite_sizes(call() * call.args[0])]
+            exponent = (finite_sizes(call.args[0]) * _SCORE_ERROR).clamp_(max=_LARGEST_EXPONENT)
+            extra = [finite_sizes(call() * call.args[0]) * (exponent.expm1() / exponent).nan_to_num_(nan=1.0)]
         squares = _on_floats(call, torch.square)[0] if is_on_fp8_cores else None
         result = call()
         for at, tensor in enumerate(tensors_in(result)):
