@@ -8,6 +8,10 @@ import pytest
 import torch
 
 from kernelmill.benchmark.contenders import baseline_contender, time_together
+from kernelmill.spec.case import Backward, Case
+from kernelmill.spec.kernel import Kernel
+from kernelmill.verify.drawn import DrawnCase
+from kernelmill.verify.validator import Validator
 from library.harnesses import SPECS, harness_of
 from stand_in import stand_in_gpu
 from support import StandIns
@@ -96,3 +100,26 @@ def test_a_specs_own_baseline_computes_the_op(card, op, name, axes):
     baseline = baseline_contender(harness, name, [0])
     time_together(harness, [baseline])
     assert (baseline.fault, baseline.objection, list(baseline.timings)) == (None, None, [0])
+
+
+def test_a_norms_mean_may_be_off_by_a_rounding_where_the_result_is_at_its_extreme(monkeypatch):
+    harness, weight = harness_of("layer_norm"), torch.tensor([0, 1.0, 0])
+    monkeypatch.setattr(
+        harness.reference, "inputs", lambda case, own=harness.reference.inputs: own(case) | {"weight": weight}
+    )
+    case = Case(axes={"M": 20000, "N": 3}, dtype="float32", scalars={"eps": 1e-12}, ranges={"x": "shifted"}, seed=3)
+    x, _, bias, _ = (drawn := DrawnCase(harness, case)).inputs.values()
+
+    def objection(third):
+        centred = x - x.sum(1, keepdim=True) * torch.tensor(third)
+        return drawn.tally([centred * centred.square().mean(1, keepdim=True).rsqrt() * weight + bias])[0].objection
+
+    assert objection(1 / 3) is None and objection(0.33333)
+
+
+def test_the_linear_loss_may_round_each_row_of_its_gradient_at_a_scale_of_its_own():
+    harness, ranges = harness_of("linear_cross_entropy").with_backward(), {"x": "tied", "weight": "tied"}
+    case = Case(axes={"M": 16, "K": 80, "N": 16}, dtype="bfloat16", scalars={"reduction": "sum"}, ranges=ranges)
+    drawn = DrawnCase(harness, case.model_copy(update={"seed": 2234343444052936433, "backward": Backward()}))
+    with harness.kernel(Kernel("v4.py", (SPECS / "linear_cross_entropy/v4.py").read_bytes())) as worker:
+        assert not Validator(harness, worker).judge(drawn).zeros_would_pass

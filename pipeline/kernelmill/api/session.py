@@ -9,7 +9,7 @@ from typing import Any
 from kernelmill.engine import Engine
 from kernelmill.engine.retry import retrying
 from kernelmill.errors import DamagedRecord
-from kernelmill.execution.gpus import take_seat
+from kernelmill.execution.gpus import take_seats
 from kernelmill.execution.host import find_gpu
 from kernelmill.execution.process.address import SUPERVISOR, private_folder
 from kernelmill.execution.process.supervisor import Supervisor
@@ -43,7 +43,7 @@ class Session:
     @contextlib.contextmanager
     def seated(self) -> Iterator[Engine]:
         """Waits while as many checks are running as the GPU has memory for."""
-        with take_seat(self._gpu) if self._gpu and self._engine.settings.kind == "cuda" else contextlib.nullcontext():
+        with take_seats(self._gpu) if self._gpu and self._engine.settings.kind == "cuda" else contextlib.nullcontext():
             yield self._engine
 
 

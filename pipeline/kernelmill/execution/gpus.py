@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import itertools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from kernelmill.execution.host import Gpu, open_lock_file
@@ -41,25 +41,35 @@ def take_gpu(gpus: Mapping[str, str], home: Path | None = None) -> Iterator[str]
 
 
 @contextlib.contextmanager
-def take_seat(gpu: Gpu) -> Iterator[None]:
-    """For work that no scheduler limits: waits until fewer jobs are on the GPU than its memory takes."""
-    for place in itertools.cycle(range(jobs_per_gpu(gpu.memory_mib))):
-        with open_lock_file(f"{gpu.uuid}.job{place}") as seat:
-            try:
-                fcntl.flock(seat, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                time.sleep(0.02)
-                continue
-            yield
-            return
+def take_seats(gpu: Gpu, count: float = 1, tick: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Waits until the GPU's memory has room for that many more jobs, of any workspace, or until it is empty.
+
+    Only the first in the queue gathers seats, so one that needs several neither starves nor deadlocks.
+    """
+    seats = [f"{gpu.uuid}.memory{place}" for place in range(jobs_per_gpu(gpu.memory_mib))]
+    with contextlib.ExitStack() as held:
+        with contextlib.ExitStack() as queue:
+            _take_one(queue, [f"{gpu.uuid}.queue"], tick)
+            for _ in range(int(min(count, len(seats)))):
+                _take_one(held, seats, tick)
+        yield
+
+
+def _take_one(held: contextlib.ExitStack, names: list[str], tick: Callable[[], None]) -> None:
+    while not any(_try_to_take(held, name) for name in names):
+        tick()
+        time.sleep(0.05)
+
+
+def _try_to_take(held: contextlib.ExitStack, name: str) -> bool:
+    with contextlib.ExitStack() as attempt, contextlib.suppress(BlockingIOError):
+        fcntl.flock(attempt.enter_context(open_lock_file(name)), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        held.push(attempt.pop_all())
+        return True
+    return False
 
 
 def _sit_down(seat: contextlib.ExitStack, uuids: list[str]) -> str:
     """Each GPU has a row of lock files, and the first free one in any row is taken. It ends with its holder."""
-    for place in itertools.count():
-        for uuid in uuids:
-            with contextlib.ExitStack() as attempt, contextlib.suppress(BlockingIOError):
-                fcntl.flock(attempt.enter_context(open_lock_file(f"{uuid}.job{place}")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-                seat.push(attempt.pop_all())
-                return uuid
-    raise AssertionError
+    places = ((uuid, place) for place in itertools.count() for uuid in uuids)
+    return next(uuid for uuid, place in places if _try_to_take(seat, f"{uuid}.job{place}"))

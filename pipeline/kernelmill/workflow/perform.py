@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import time
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
@@ -9,7 +10,8 @@ from datetime import UTC, datetime
 from kernelmill.engine import Engine
 from kernelmill.engine.values import Answer
 from kernelmill.errors import KernelmillError, SpecError
-from kernelmill.execution.gpus import take_gpu
+from kernelmill.execution.gpus import take_gpu, take_seats
+from kernelmill.execution.host import find_gpus
 from kernelmill.files import append_line, write_atomically
 from kernelmill.records.op import State
 from kernelmill.records.version import RECORD_OF, VersionRecord
@@ -20,6 +22,8 @@ from kernelmill.workspace.layout import fault_of, log_of
 from kernelmill.workspace.store import store
 
 _TIMED = ("tune", "benchmark", "baselines", "select", "compare")
+_COMPARISONS = ("tune", "baselines", "select")  # each has a process for each contender
+_WITHOUT_GPU = ("write", "targets")
 
 
 def perform(
@@ -52,9 +56,17 @@ def work_on(job: Job, engine: Engine, gpus: Mapping[str, str]) -> Done:
     """Stores nothing. Any GPU can judge, but an op's times all come from one."""
     home = job.layout.home_gpu(str(job.op)) if job.stage in _TIMED else None
     job.output.parent.mkdir(parents=True, exist_ok=True)
-    with take_gpu(gpus, home) if gpus else contextlib.nullcontext() as gpu:
+    with take_gpu(gpus, home) if gpus else contextlib.nullcontext() as gpu, _room_for(job, gpu, engine.tick):
         variables = {**engine.variables, **({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})}
         return STAGES[job.stage](job, engine.using(variables=variables, log=log_of(job.output)))
+
+
+def _room_for(job: Job, name: str | None, tick: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """A job that has failed may have lacked memory, so it is tried again with the GPU to itself."""
+    gpus = find_gpus() if job.settings.kind == "cuda" and job.stage not in _WITHOUT_GPU else {}
+    if not (gpu := gpus.get(name or next(iter(gpus), ""))):
+        return contextlib.nullcontext()
+    return take_seats(gpu, math.inf if fault_of(job.output).exists() else 1 + (job.stage in _COMPARISONS), tick)
 
 
 def _skip(job: Job) -> Done | None:

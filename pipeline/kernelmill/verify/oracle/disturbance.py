@@ -32,6 +32,7 @@ class Disturbance:
     Each step of arithmetic is off at random by `noise` times its size, as it is by 2^-24 in float32. Where a value is
     held in 16 bits, or the hardware needs it so, it is really rounded, and that error is multiplied by `gain`.
     A `dither` scales the value while it is rounded: the errors are then others, yet equal values still share theirs.
+    With `apart` a product's operands do not, as when a kernel has scaled each of their rows in its own way.
     """
 
     noise: float = 0.0
@@ -39,6 +40,7 @@ class Disturbance:
     dither: float = 1.0
     hardware: Hardware = Hardware()
     seed: int = 0
+    apart: bool = False
     has_backward: bool = False
     _products: dict[int, tuple[torch.Tensor, int]] = field(default_factory=dict)  # by size: the last one's terms
     _generators: dict[torch.device, torch.Generator] = field(default_factory=dict)
@@ -57,6 +59,9 @@ class Disturbance:
             return held
         hardware = self.hardware
         narrow = dtype if dtype.itemsize == 2 else hardware.operands if is_product else None
+        if narrow and is_computed and is_product and self.apart:
+            dither = self._normal(held).remainder_(1).neg_().exp2_()
+            return self._towards(held, (held * dither).to(narrow), dither)
         if narrow and is_computed:
             return self._towards(held, (held * self.dither).to(narrow))
         if hardware.tf32 and (is_product or (hardware.tf32_anywhere and not is_exact)):
@@ -114,8 +119,9 @@ class Disturbance:
             sizes.numel(): (sizes, max(call.args[0].shape[-1], 1))
         }
 
-    def _towards(self, held: torch.Tensor, rounded: torch.Tensor) -> torch.Tensor:
-        return (held + self.gain * (rounded.double() / self.dither - held)).where(held.isfinite(), held)
+    def _towards(self, held: torch.Tensor, rounded: torch.Tensor, dither: torch.Tensor | None = None) -> torch.Tensor:
+        unscaled = rounded.double() / (self.dither if dither is None else dither)
+        return (held + self.gain * (unscaled - held)).where(held.isfinite(), held)
 
     def _normal(self, like: torch.Tensor) -> torch.Tensor:
         if like.device not in self._generators:
@@ -134,10 +140,22 @@ def _extra_sizes(call: Call) -> Sequence[torch.Tensor | float]:
         return _on_floats(call, finite_sizes)[: None if call.name == "convolution_backward" else 1]
     if call.name == "gelu":  # x (1 + erf(x))
         return [finite_sizes(call.args[0])]
+    if call.name in ("native_layer_norm", "native_group_norm"):
+        return [_error_of_mean(call)]
     if call.name == "_log_softmax":  # x less the logarithm of a sum
         terms = call.args[0].shape[call.args[1]] / _LANES if call.args[0].ndim else 1
         return [finite_sizes(call.args[0]) + _chain(terms)]
     return [1.0] if call.name == "logsumexp" else []
+
+
+def _error_of_mean(call: Call) -> torch.Tensor:
+    """A norm's mean is rounded by itself. No change of the inputs shows that where a result is at its extreme."""
+    x, weight, (_, mean, scale) = call.args[0], call.get("weight"), call()
+    size = finite_sizes(mean * scale)
+    if call.name == "native_group_norm":
+        size = size.repeat_interleave(x.shape[1] // call.get("group"), 1).reshape(*x.shape[:2], *[1] * (x.ndim - 2))
+        weight = weight if weight is None else weight.reshape(size.shape[1:])
+    return size if weight is None else size * finite_sizes(weight)
 
 
 def _on_floats(call: Call, change: object) -> list[torch.Tensor]:

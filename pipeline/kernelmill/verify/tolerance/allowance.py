@@ -153,7 +153,7 @@ class Allowance:
 
     def _add_roundings(self, numbers: range) -> None:
         for number in numbers:
-            rounded = Disturbance(gain=1, dither=_dither(number), hardware=self._hardware, seed=self._seed + number)
+            rounded = Disturbance(0, 1, _dither(number), self._hardware, self._seed + number, apart=number % 3 == 2)
             for spread, result in zip(self._spreads, self._repeat(rounded, _JUMP_GAIN), strict=False):
                 spread.add_rounded(result)
 
