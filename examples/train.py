@@ -100,9 +100,8 @@ def main() -> int:
     distances = [float((losses - eager).abs().mean()) for losses in (compiled, exported)]
     print(f"  torch.compile {distances[0]:.2e}, exported ops {distances[1]:.2e}")
     for name, module in sorted(sys.modules.items()):
-        if name.startswith(f"{args.package}._ops.") and (
-            own := [kernel for kernel in vars(module) if kernel in launches]
-        ):
+        members = vars(module) if name.startswith(f"{args.package}._ops.") else {}
+        if own := [kernel for kernel, value in members.items() if kernel in launches and hasattr(value, "warmup")]:
             print(f"{name.partition('._ops.')[2]}: {', '.join(f'{kernel} x {launches[kernel]}' for kernel in own)}")
     return int(not distances[1] <= 2 * distances[0])
 

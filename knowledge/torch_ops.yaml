@@ -244,7 +244,7 @@ attention:
   aliases: [sdpa]
   signature: torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
   formula: softmax(q k^T / sqrt(D)) v, for each head
-  traffic: one read of q, k and v, one write, and 4 S S D operations a head; half as many if causal
+  traffic: one read of q, k and v, one write, and 4 T S D operations a head; half as many if causal
   pattern: matmul
   pitfalls:
     - Keys past the end need a score of -inf, not 0.

@@ -6,7 +6,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 
-from kernelmill.errors import KernelFault, RefusedCase, SpecError
+from kernelmill.errors import KernelFault, MachineFault, RefusedCase, SpecError
 from kernelmill.execution.devices.base import Budget
 from kernelmill.execution.worker.handle import Worker
 from kernelmill.execution.worker.messages import Action, Reply
@@ -40,7 +40,7 @@ def survey(harness: Harness, kernel: Kernel, configs: Sequence[int], count: int)
     points = {}
     with contextlib.closing(_Timer(harness, kernel)) as timer:
         with compiling_configs(harness, kernel, entries, spare_cores() if harness.device.compiles else 0):
-            able = {at: list(timer.ask(cases[at], configs, "launch")[1]) for at in order}
+            able = {at: list(timer.ask(cases[at], configs, "warm")[1]) for at in order}
         with harness.device.lock.exclusive():
             for at in (at for at in order if configs[0] in able[at]):
                 staging, replies = timer.ask(cases[at], able[at], "glance")
@@ -70,8 +70,10 @@ class _Timer:
             self._worker.config = config
             try:
                 replies[config] = self._worker.ask(staging.request(action))
-            except KernelFault as fault:
-                print(f"config {config} at {self._harness.describe(case)}: {fault.reason}")
+            except (KernelFault, MachineFault) as fault:
+                if isinstance(fault, MachineFault) and "out of memory" not in str(fault):  # eager torch may need much
+                    raise
+                print(f"config {config} at {self._harness.describe(case)}: {fault}")
                 self._end_process()
         return staging, replies
 
@@ -89,7 +91,10 @@ def draw_points(spec: Spec, budget: Budget, tries: int) -> Iterator[Case]:
     """Each is a workload with some of its sizes, and perhaps its dtype, scalars and layouts, drawn anew."""
     rng, costs = random.Random(0), [cost(spec, case) for case in spec.workload_cases]
     elements = min(_MOST_ELEMENTS, 2 * max(need.elements for need in costs), budget.elements)
-    volume, seen = min(2 * max(need.volume for need in costs), budget.volume), list(spec.workload_cases)
+    volume, seen = (
+        min(max(need.volume for need in costs) * (1 + is_row_wise(spec)), budget.volume),
+        list(spec.workload_cases),
+    )
     for _ in range(tries):
         base = rng.choice(spec.workload_cases)
         changes = {

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelmill.authoring.workbench import Workbench
+from kernelmill.engine.retry import retrying
 from kernelmill.errors import SpecError, UsageError
 from kernelmill.execution.gpus import jobs_per_gpu
 from kernelmill.export.destination import check_room, write_package
@@ -80,7 +81,7 @@ def _try_all(package: Package, bench: Workbench) -> dict[str, Selection | Valida
 
     at_once = min(len(os.sched_getaffinity(0)), jobs_per_gpu(bench.gpu.memory_mib) if bench.gpu else len(package.ops))
     with only_one("export"), ThreadPoolExecutor(at_once) as threads:
-        return dict(zip(package.ops, threads.map(try_one, package.ops), strict=True))
+        return dict(zip(package.ops, threads.map(lambda op: retrying(lambda: try_one(op)), package.ops), strict=True))
 
 
 def _checked(name: str) -> str:

@@ -170,6 +170,7 @@ class _Host:
     def warm(self, request: Invoke) -> Reply:
         self.launch(request)
         self.device.instruments.start_up(self._load.timer)
+        self.device.release_memory()  # it may now wait long for its turn, beside other jobs
         return Reply(precision=_precision())
 
     def rehearse(self, request: Invoke) -> Reply:
@@ -179,8 +180,9 @@ class _Host:
         return Reply(pace=self._timed.rehearse(self._bind(request.arguments, inputs), mutated))
 
     def glance(self, request: Invoke) -> Reply:
-        self._forget_tuning()
-        return Reply(glance=self._timed.glance(self._bind(request.arguments, self._inputs(request))))
+        found = self._timed.glance(self._bind(request.arguments, self._inputs(request)))
+        self.device.release_memory()
+        return Reply(glance=found)
 
     def time(self, series: Series) -> Reply:
         calls = [self._timed_call(number, values, series.memory) for number, values in series.calls.items()]
