@@ -65,7 +65,7 @@ swiglu:
     - One pass halves eager torch's time. Treat contiguous inputs as one long row.
 
 rope:
-  aliases: [rotary, rotary_embedding]
+  aliases: [rotary_embedding]
   signature: rope(q, k, cos, sin)
   formula: with a, b the halves of a head, (a cos - b sin, b cos + a sin) at that token's position
   traffic: one read and one write of q and of k
@@ -75,6 +75,18 @@ rope:
     - q and k have different numbers of heads, and both results are returned.
   tips:
     - Give a program a tile of heads, and do q and k in one launch.
+
+rotary:
+  aliases: [apply_rotary_pos_emb]
+  signature: rotary(q, k, cos, sin)
+  formula: with a, b the halves of a head x, x cos + (-b, a) sin, from tables that are as wide as a head
+  traffic: one read and one write of q and of k
+  pattern: elementwise
+  pitfalls:
+    - Channels i and i + D/2 have their own entries of cos and sin, so the backward pass is more than a turn by -sin.
+    - The tables have one sequence for the whole batch, or one for each.
+  tips:
+    - In a model q and k are views of projections. Read them through their strides.
 
 softmax:
   signature: torch.softmax(x, dim=-1)
