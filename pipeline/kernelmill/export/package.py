@@ -24,7 +24,7 @@ from kernelmill.spec.model import REFERENCE_FILE, Spec
 from kernelmill.templating import templates_in
 
 _HERE = Path(__file__).parent
-_OWN_NAMES = ("explain", "stats", "use")
+_OWN_NAMES = ("apply", "explain", "prove", "stats", "use")
 _INTERPRETED = "sm_90"  # what versions are compiled for where there is no GPU
 
 
@@ -54,7 +54,10 @@ class Package:
         return Package(self.name, {op: self.ops[op]}, self._platform, {op: Retired(self.functions[op], {})})
 
     def code(self) -> Files:
-        code = self._runtime() | {"__init__.py": self._render("init.py"), "_ops/__init__.py": b""}
+        code = self._runtime() | {
+            "__init__.py": self._render("init.py", own_names=list(_OWN_NAMES)),
+            "_ops/__init__.py": b"",
+        }
         for op in self.ops:
             code |= self._op_files(op)
         for retired in self.retired.values():

@@ -235,6 +235,10 @@ class Operator:
             return values, "tangents are needed"
         if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
             return values, "an input is sparse or nested"
+        if any(
+            torch._C._dispatch_keys(each).has(torch._C.DispatchKey.Python) and not is_fake(each) for each in tensors
+        ):
+            return values, "an input is a tensor subclass with operators of its own"
         if is_training:
             if torch._C._are_functorch_transforms_active():
                 return values, "gradients are needed under torch.func"

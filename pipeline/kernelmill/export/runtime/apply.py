@@ -1,0 +1,96 @@
+"""Puts the exported ops into a model."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from kernelmill.export.runtime.gated import Gated, recognise_gated
+from kernelmill.export.runtime.leaves import Ops, recognise_leaf
+from kernelmill.export.runtime.loss import recognise_loss
+from kernelmill.export.runtime.probe import Unlike
+from kernelmill.export.runtime.rotary import recognise_rotary
+from kernelmill.export.runtime.swap import Swap, swap_of
+
+
+@dataclass(repr=False)
+class Report:
+    """Both tables are by the modules' names in the model."""
+
+    model: nn.Module
+    replaced: dict[str, str] = field(default_factory=dict)  # the op that each one runs
+    left: dict[str, str] = field(default_factory=dict)  # why each one stays as it is
+
+    def undo(self) -> None:
+        undo(self.model)
+
+    def __repr__(self) -> str:
+        lines, modules = [], dict(self.model.named_modules())
+        for title, table in ("Replaced", self.replaced), ("Left", self.left):
+            groups: dict[tuple[str, str], list[str]] = {}
+            for name, words in table.items():
+                groups.setdefault((type(modules.get(name)).__name__, words), []).append(name or "the model")
+            lines.append(f"{title}:{'' if table else ' nothing'}")
+            lines += [
+                f"  {len(names)} x {kind} ({names[0]}{', ...' * (len(names) > 1)}): {words}"
+                for (kind, words), names in groups.items()
+            ]
+        return "\n".join(lines)
+
+
+def apply(model: nn.Module, ops: Ops) -> Report:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"apply takes a torch.nn.Module, not {type(model).__name__}")
+    report, known, fused = Report(model), dict[Any, Swap | str](), dict[nn.Module, str]()
+    for name, module in model.named_modules():
+        found = swap_of(module) or fused.get(module) or _recognise(module, ops, known)
+        if isinstance(found, Swap):
+            if not swap_of(module):
+                found.attach(module)
+            report.replaced[name] = found.op
+            if isinstance(found, Gated) and found.activation:
+                fused[getattr(module, found.activation[0])] = f"it is part of its parent's {found.op}"
+        elif found:
+            report.left[name] = found
+    return report
+
+
+def undo(model: nn.Module) -> None:
+    for module in model.modules():
+        if swap := swap_of(module):
+            swap.detach(module)
+
+
+def _recognise(module: nn.Module, ops: Ops, known: dict[Any, Swap | str]) -> Swap | str:
+    """Or why not; nothing for a module that only holds others."""
+    with _probing():
+        if not module._modules:
+            members = [(name, each.shape) for name, each in (*module.named_parameters(), *module.named_buffers())]
+            own = {
+                name: value for name, value in vars(module).items() if not name.endswith(("_parameters", "_buffers"))
+            }
+            if (key := (type(module), repr(members), repr(own))) not in known:
+                try:
+                    known[key] = recognise_leaf(module, ops)
+                except Unlike as why:
+                    known[key] = str(why)
+            return known[key]
+        for recognise in recognise_rotary, recognise_gated:
+            with contextlib.suppress(Unlike):
+                return recognise(module, ops)
+        try:
+            return recognise_loss(module, ops)
+        except Unlike as why:
+            return str(why)
+
+
+@contextlib.contextmanager
+def _probing() -> Iterator[None]:
+    """It is the same in any mode of the caller's, and leaves the caller's random numbers alone."""
+    with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
+        torch.default_generator.manual_seed(0)
+        with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+            yield

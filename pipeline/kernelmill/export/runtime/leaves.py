@@ -1,0 +1,116 @@
+"""Modules that compute one op by themselves, such as a norm or an activation, whatever their class is called."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from kernelmill.export.runtime.autocast import autocast_dtype
+from kernelmill.export.runtime.dispatch import Operator
+from kernelmill.export.runtime.limits import Interval, ScalarRule, TensorRule
+from kernelmill.export.runtime.probe import Probe, Settings, Unlike, agree, rows, still_hold
+from kernelmill.export.runtime.swap import Forward, Swap, own_class
+
+_WIDTH = 24  # of the input, where no parameter tells it
+_MOST_TRIES = 64
+
+
+class Op(NamedTuple):
+    function: Callable[..., Any]
+    explain: Callable[..., str]
+    operator: Operator
+
+    def by_torch(self, *values: Any) -> Any:
+        return self.operator.serve_by_torch(self.operator.plan(values), values)[0]
+
+
+Ops = Mapping[str, Op]
+
+
+class Member(NamedTuple):
+    name: str
+
+
+@dataclass(frozen=True)
+class Leaf(Swap):
+    function: Callable[..., Any]
+    arguments: tuple[tuple[str, Any], ...]  # by the function's parameters: None for the input, a Member, or (a value,)
+    settings: Settings
+    dtypes: tuple[torch.dtype, ...]
+    is_torchs: bool  # then autocast treats it as it does the op's reference
+
+    def forward_for(self, original: Forward) -> Forward:
+        function, settings, dtypes, is_torchs = self.function, self.settings, self.dtypes, self.is_torchs
+        first = self.arguments[0][0]
+        members = [(name, given.name) for name, given in self.arguments if isinstance(given, Member)]
+        constants = {name: given[0] for name, given in self.arguments[1:] if not isinstance(given, Member)}
+
+        def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            x = args[0] if len(args) == 1 and not kwargs else None
+            if isinstance(x, torch.Tensor) and x.dtype in dtypes and still_hold(settings, self):
+                own = {name: getattr(self, member) for name, member in members}
+                if is_torchs or all(each is not None and each.dtype == x.dtype for each in own.values()):
+                    if is_torchs or not autocast_dtype(x.device):
+                        return function(**{first: x}, **own, **constants)
+                    with torch.autocast(x.device.type, enabled=False):
+                        return function(**{first: x}, **own, **constants)
+            return original(self, *args, **kwargs)
+
+        return forward
+
+
+def recognise_leaf(module: nn.Module, ops: Ops) -> Leaf:
+    """Raises Unlike."""
+    own = [*module.parameters(), *module.buffers()]
+    if any(member.ndim > 1 for member in own):
+        raise Unlike("matmuls, convolutions and embeddings stay with torch")
+    probe = Probe(module)
+    width = next((member.shape[0] for member in own if member.ndim and len(member) > 1), _WIDTH)
+    inputs = [
+        [x, *probe.members.values()] for x in (rows(2, width), rows(1, 3, width))
+    ]  # a `dim` must not pass by luck
+    for name, op in ops.items():
+        for arguments in itertools.islice(_bindings(op.operator, probe), _MOST_TRIES):
+
+            def by_op(x: torch.Tensor, *members: torch.Tensor, op: Op = op, arguments: Any = arguments) -> Any:
+                given = dict(zip(probe.members, members, strict=True))
+                return op.by_torch(x, *(given[a.name] if isinstance(a, Member) else a[0] for a in arguments))
+
+            if all(agree(probe, by_op, each) for each in inputs):
+                code = op.function.__code__
+                names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+                rules, by_name = op.operator.limits.inputs, op.operator.keywords
+                order = sorted(range(len(rules)), key=lambda at, r=rules, k=by_name: r[at].name in k)  # type: ignore[misc]
+                bound = tuple(zip(names, ((None, *arguments)[at] for at in order), strict=True))
+                dtypes = tuple(getattr(torch, dtype) for dtype in op.operator.limits.dtypes)
+                is_torchs = own_class(module).forward.__module__.startswith("torch.nn.")
+                return Leaf(name, op.function, bound, probe.settings, dtypes, is_torchs)
+    raise Unlike("no exported op computes the same")
+
+
+def _bindings(operator: Operator, probe: Probe) -> Iterator[tuple[Any, ...]]:
+    """For the op's inputs after the first: each of the module's members once, and values for the scalars."""
+    first, *rest = operator.limits.inputs
+    tensors = [rule for rule in rest if isinstance(rule, TensorRule)]
+    if not isinstance(first, TensorRule) or len(tensors) != len(probe.members) or operator.is_random:
+        return
+    if first.name in operator.keywords or any(rule.mutated for rule in (first, *tensors)):
+        return
+    choices = [_values_for(rule, operator, probe) for rule in rest if isinstance(rule, ScalarRule)]
+    for members, values in itertools.product(itertools.permutations(probe.members), itertools.product(*choices)):
+        names, scalars = iter(members), iter(values)
+        yield tuple(Member(next(names)) if isinstance(rule, TensorRule) else (next(scalars),) for rule in rest)
+
+
+def _values_for(rule: ScalarRule, operator: Operator, probe: Probe) -> Sequence[Any]:
+    if not isinstance(rule.allowed, Interval | range):
+        return [tuple(each) if isinstance(each, list) else each for each in rule.allowed]
+    found = []
+    for value in (*probe.numbers(), operator.defaults.get(rule.name)):
+        with contextlib.suppress(TypeError):
+            found += [value] * (value is not None and value in rule.allowed)
+    return list(dict.fromkeys(found))

@@ -1,0 +1,137 @@
+"""Finds out what a module computes: traces a copy of it, and compares that with an op on values of every scale."""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.utils._pytree import tree_leaves
+
+from kernelmill.export.runtime.arguments import listed
+from kernelmill.export.runtime.swap import own_class
+
+Settings = tuple[tuple[str, Any], ...]  # attributes with their values
+
+_SCALES = (1e-7, 1e-5, 1e-3, 3e-2, 0.3, 1, 1, 3, 30, 1e3, 1e6)  # the small ones tell eps, and the large ones a clamp
+_VALUES, _GRADIENTS = 2e-5, 1e-3  # as shares of a row's largest
+_PLAIN = (bool, int, float, str, type(None))
+
+
+class Unlike(Exception):
+    """A module cannot be shown to compute an op. The message says why."""
+
+
+class _OneLevel(fx.Tracer):
+    def is_leaf_module(self, *_: Any) -> bool:
+        return True
+
+
+class Probe:
+    """A copy of a module, with random float32 parameters and buffers on the CPU. Raises Unlike."""
+
+    def __init__(self, module: nn.Module) -> None:
+        kind, self._read = own_class(module), set[str]()
+        if "forward" in vars(module):
+            raise Unlike("another library has wrapped its forward")
+        if sum("forward" in vars(each) for each in kind.__mro__ if each is not nn.Module) > 1:
+            raise Unlike("it is a subclass with a forward of its own")
+        read = self._read
+
+        def noting(own: nn.Module, name: str) -> Any:
+            read.add(name)
+            return kind.__getattribute__(own, name)
+
+        self._copy: nn.Module = object.__new__(type(kind.__name__, (kind,), {"__getattribute__": noting}))
+        own = {**dict(module.named_parameters(recurse=False)), **dict(module.named_buffers(recurse=False))}
+        self.members = {name: normal(*member.shape) for name, member in own.items()}
+        state = {
+            name: copy.copy(value) if isinstance(value, list | dict) else value for name, value in vars(module).items()
+        }
+        self._copy.__dict__.update(state)
+        self._set(map(nn.Parameter, self.members.values()))  # the tracer would store a plain tensor as a constant
+        self._forward, before = kind.forward, dict(vars(self._copy))
+        self.graph = trace(self._copy)
+        read.clear()  # of all that the tracer has looked at
+        with contextlib.suppress(Exception):  # a proxy takes any call, and is all that a child gets
+            self._forward(self._copy, fx.Proxy(fx.Graph().placeholder("x")))
+        self.settings = self._settings(module)
+        if vars(self._copy).keys() != before.keys() or any(vars(self._copy)[n] is not v for n, v in before.items()):
+            raise Unlike("its forward changes its attributes")
+
+    def __call__(self, x: torch.Tensor, *members: torch.Tensor) -> Any:
+        self._set(members)
+        return self._forward(self._copy, x)
+
+    def numbers(self) -> list[Any]:
+        """Those in its attributes and in its code."""
+        written = tree_leaves([(node.args, dict(node.kwargs)) for node in self.graph.nodes])
+        return [each for each in (*(value for _, value in self.settings), *written) if type(each) in (int, float)]
+
+    def _set(self, members: Any) -> None:
+        for name, member in zip(self.members, members, strict=True):
+            (self._copy._parameters if name in self._copy._parameters else self._copy._buffers)[name] = member
+
+    def _settings(self, module: nn.Module) -> Settings:
+        """What its forward has read. The finding holds only while these keep their values."""
+        found = []
+        for name in sorted(self._read - self.members.keys() - module._modules.keys() - vars(nn.Module()).keys()):
+            value = getattr(module, name, None)
+            if all(isinstance(each, _PLAIN) for each in (value if isinstance(value, tuple) else [value])):
+                found.append((name, value))
+            elif not (callable(value) or name.startswith("__")):
+                raise Unlike(f"its forward depends on its attribute {name}")
+        return (*found, *[("training", module.training)] * ("training" in self._read))
+
+
+def trace(root: nn.Module | Callable[..., Any]) -> fx.Graph:
+    """Values could not show what it does on a branch that they do not take."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return _OneLevel().trace(root)
+    except Exception:
+        raise Unlike("its forward branches on its input, or cannot be traced") from None
+
+
+def still_hold(settings: Settings, module: nn.Module) -> bool:
+    return all(getattr(module, name) == value for name, value in settings)
+
+
+def normal(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.float32, device="cpu")
+
+
+def rows(*shape: int) -> torch.Tensor:
+    """With one more leading dimension, along which the scale grows. None is centred on zero."""
+    scales = torch.tensor(_SCALES, dtype=torch.float32, device="cpu").view(-1, *[1] * len(shape))
+    return (normal(len(_SCALES), *shape) + 0.5) * scales
+
+
+def agree(one: Callable[..., Any], other: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> bool:
+    """In values, gradients and dtypes, and with the inputs left as they were."""
+    try:
+        ours, theirs = (_results(function, inputs) for function in (one, other))
+        narrow = [each.bfloat16() if each.is_floating_point() else each for each in inputs]
+        if [each.dtype for each in listed(one(*narrow))] != [each.dtype for each in listed(other(*narrow))]:
+            return False
+        return all(
+            all(_close(a, b, share) for a, b in zip(own, those, strict=True))
+            for own, those, share in zip(ours, theirs, (_VALUES, _GRADIENTS), strict=True)
+        )
+    except Exception:  # it does not take them, or changes one, which autograd refuses
+        return False
+
+
+def _results(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> tuple[Sequence[torch.Tensor], ...]:
+    given = [each.detach().clone().requires_grad_(each.is_floating_point()) for each in inputs]
+    results = listed(function(*given))
+    upstream = [torch.arange(each.numel(), device="cpu").cos().view(each.shape).to(each.dtype) for each in results]
+    return results, torch.autograd.grad(results, [each for each in given if each.requires_grad], upstream)
+
+
+def _close(one: torch.Tensor, other: torch.Tensor, share: float) -> bool:
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    return bool(((one - other).abs() <= share * other.abs().amax(-1, keepdim=True) + 1e-30).all())

@@ -1,0 +1,133 @@
+"""Shows on a model's own inputs that the exported ops leave its results as good as they were, and times both."""
+
+import contextlib
+import copy
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map
+
+from kernelmill.export.runtime.apply import apply, undo
+from kernelmill.export.runtime.leaves import Ops
+from kernelmill.export.runtime.stats import stats
+
+_ALLOWED, _NOISE = 2, 1e-5  # times the error that the model had; and what float32 may differ by anyway
+_ROUNDS, _WARM_UP_CALLS, _ROUND_S = 5, 3, 0.1
+
+
+@dataclass(frozen=True, repr=False)
+class Proof:
+    errors: dict[str, tuple[float, float]]  # before and after, as a share of the float32 result's norm
+    before_ms: float
+    after_ms: float
+    kernel_calls: int  # in one step
+
+    @property
+    def passed(self) -> bool:
+        return not self.worse
+
+    @property
+    def worse(self) -> list[str]:
+        """One number's error is luck, so the loss may also be off by as much as the gradients were."""
+        floors = {"loss": self.errors.get("gradients", (0, 0))[0]}
+        limits = {name: max(before, floors.get(name, 0)) for name, (before, _) in self.errors.items()}
+        return [name for name, (_, after) in self.errors.items() if not after <= _ALLOWED * limits[name] + _NOISE]
+
+    def __repr__(self) -> str:
+        width = max(map(len, [*self.errors, "error against float32"]))
+        lines = [f"{'error against float32':{width}}  {'before':>9}  {'after':>9}"]
+        lines += [f"{name:{width}}  {before:9.2e}  {after:9.2e}" for name, (before, after) in self.errors.items()]
+        lines.append(f"{'a step, in ms':{width}}  {self.before_ms:9.2f}  {self.after_ms:9.2f}")
+        verdict = "Passed" if self.passed else f"FAILED: the error has grown in {', '.join(self.worse)}"
+        return "\n".join(
+            [
+                *lines,
+                f"{verdict}. {self.before_ms / self.after_ms:.2f}x as fast, with {self.kernel_calls} calls of kernels.",
+            ]
+        )
+
+
+def prove(model: nn.Module, ops: Ops, args: Sequence[Any], named: Mapping[str, Any]) -> Proof:
+    """On copies, so the model stays as it is. Results are compared in eval mode, which draws no dropout masks."""
+    before = copy.deepcopy(model)
+    undo(before)
+    device = next(before.parameters(), torch.empty(0)).device
+    wide_args, wide_named = tree_map(lambda v: v.float() if _is_float(v) else v, (list(args), dict(named)))
+    with torch.autocast(device.type, enabled=False):
+        truth = _step(copy.deepcopy(before).float().eval(), wide_args, wide_named)
+    apply(after := copy.deepcopy(before), ops)
+    errors = []
+    for own in before, after:
+        calls = _kernel_calls()
+        with _in_eval_mode(own):
+            errors.append(_errors(_step(own, args, named), truth))
+    calls = _kernel_calls() - calls
+    del truth
+    times = _times_ms([lambda own=own: _step(own, args, named) for own in (before, after)], device)
+    return Proof({name: (errors[0][name], errors[1][name]) for name in errors[0]}, times[0], times[1], calls)
+
+
+def _step(model: nn.Module, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, dict[str, torch.Tensor]]:
+    """Without a loss of the model's own, the gradients are those of a fixed sum of its first output."""
+    leaves = tree_flatten_with_path(model(*args, **named))[0]
+    outputs = {keystr(path).strip("[].'") or "output": value for path, value in leaves if _is_float(value)}
+    if not outputs:
+        raise ValueError("the model returns no floating tensor to compare")
+    found = {name if value.ndim else "loss": {name: value} for name, value in reversed(outputs.items())}
+    first = outputs.get("loss", next(iter(outputs.values())))
+    if first.requires_grad:
+        weights = torch.arange(first.numel(), device=first.device).cos().view(first.shape).to(first.dtype)
+        first.backward(weights)
+        found["gradients"] = {name: own.grad for name, own in model.named_parameters() if own.grad is not None}
+        model.zero_grad()
+    return found
+
+
+def _errors(found: Mapping[str, Mapping[str, torch.Tensor]], truth: Mapping[str, Any]) -> dict[str, float]:
+    """Each parameter's gradient counts alike, however small it is; but not one that is only noise."""
+    errors = {}
+    for kind, wanted in truth.items():
+        norms = {name: float(value.detach().norm()) for name, value in wanted.items()}
+        least = 1e-3 * statistics.median(norms.values()) or 1e-30
+        shares = [
+            float((found[kind].get(name, value.new_zeros(())).detach() - value.detach()).norm())
+            / max(norms[name], least)
+            for name, value in wanted.items()
+        ]
+        errors[kind] = statistics.fmean(share**2 for share in shares) ** 0.5
+    return errors
+
+
+def _times_ms(steps: Sequence[Callable[[], Any]], device: torch.device) -> list[float]:
+    def each_of(step: Callable[[], Any], count: int) -> float:
+        began = time.perf_counter()
+        for _ in range(count):
+            step()
+        torch.get_device_module(device).synchronize(device)
+        return (time.perf_counter() - began) / count
+
+    count = max(int(_ROUND_S / max(each_of(step, _WARM_UP_CALLS) for step in steps)), 1)
+    rounds = [[each_of(step, count) for step in steps] for _ in range(_ROUNDS)]
+    return [1e3 * statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+@contextlib.contextmanager
+def _in_eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    yield
+    for module, mode in modes.items():
+        module.training = mode
+
+
+def _kernel_calls() -> int:
+    return sum(counts["kernel"] for counts in stats().values())
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()

@@ -1,0 +1,201 @@
+"""Real models of transformers on the exported library, with the kernels under the interpreter."""
+
+from export.made_up import run_without_kernelmill
+
+START = """
+    import copy, io, pytest, torch, transformers, types, winners, torch.nn.functional as F
+    from torch import nn
+    torch.manual_seed(0)
+    # Torch has these only for a GPU.
+    torch.cuda.get_device_properties = lambda _: types.SimpleNamespace(multi_processor_count=2)
+    aten = torch.library.Library("aten", "IMPL")
+    aten.impl("mm.dtype_out", lambda a, b, dtype, out: out.copy_(a.to(dtype) @ b.to(dtype)), "CPU")
+    winners.use("kernels")
+    SIZES = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=1, num_attention_heads=2, vocab_size=40)
+    words = torch.randint(3, 40, (2, 3))
+
+    def made(name, **changes):
+        config = getattr(transformers, f"{name}Config")(**SIZES | {"num_key_value_heads": 1, "head_dim": 16} | changes)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        for parameter in model.parameters():  # as after training: a norm's weight is neither 0 nor 1
+            parameter.data.normal_(0, 0.3)
+        return model
+
+    def step(model, **more):
+        model.zero_grad()
+        outputs = model(words, labels=words, **more)
+        outputs.loss.backward()
+        return [outputs.loss, outputs.logits + 0, *(own.grad for own in model.parameters() if own.requires_grad)]
+
+    def same(found, wanted, slack=1e-4):
+        torch.testing.assert_close(found, wanted, rtol=slack, atol=slack)
+
+    def ran():
+        return {op: counts["kernel"] for op, counts in winners.stats(reset=True).items() if counts["kernel"]}
+"""
+
+
+def run(library, script):
+    return run_without_kernelmill(library, START + script, TRITON_INTERPRET="1")
+
+
+def test_each_family_gets_its_ops_and_keeps_its_results(library):
+    script = """
+    gated = {"rms_norm", "rotary", "swiglu", "linear_cross_entropy"}
+    families = {
+        "Llama": gated, "Mistral": gated, "Qwen2": gated, "Qwen3": gated,
+        "Gemma": {"gelu", "rotary", "linear_cross_entropy"},
+        "Gemma2": {"gelu", "rotary"},  # it caps its logits, so they have to be computed
+        "GPT2": {"gelu", "layer_norm", "linear_cross_entropy"},
+    }
+    for name, ops in families.items():
+        model = made(name).eval()
+        wanted, report = step(model), winners.apply(model)
+        same(step(model), wanted)
+        assert ran().keys() == ops, (name, report)
+        if "Gemma" in name:
+            assert report.left["model.norm"] == "no exported op computes the same"
+        report.undo()
+        same(step(model), wanted, 0)
+        assert not ran() and "_loss_function" not in vars(model)
+
+    vit = transformers.ViTModel(transformers.ViTConfig(**SIZES, image_size=8, patch_size=4)).eval()
+    assert set(winners.apply(vit).replaced.values()) == {"gelu", "layer_norm"}
+    winners.use("fastest")
+    proof = winners.prove(made("Llama").bfloat16(), words, labels=words)
+    assert proof.passed and set(proof.errors) == {"loss", "logits", "gradients"} and proof.errors["logits"][0] > 1e-3
+    """
+    run(library, script)
+
+
+def test_a_pretrained_model_gives_the_same_logits_and_a_wrong_kernel_fails_the_proof(library):
+    script = """
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model, tokens = transformers.AutoModel.from_pretrained(name), transformers.AutoTokenizer.from_pretrained(name)
+    inputs = tokens("Fast and right.", return_tensors="pt")
+    with torch.no_grad():
+        wanted, report = model(**inputs).last_hidden_state, winners.apply(model)
+        same(model(**inputs).last_hidden_state, wanted)
+        assert ran() == {"layer_norm": 13, "gelu": 6} and "13 x LayerNorm" in str(report)
+
+    small = nn.Sequential(nn.Linear(8, 8), nn.GELU())
+    assert winners.prove(small, torch.randn(2, 8)).passed
+    kernel = next(module for name, module in sys.modules.items() if name.startswith("winners._ops.gelu.v"))
+    kernel.solve = lambda x, approximate, solve=kernel.solve: solve(x, "tanh")
+    winners.use("kernels")
+    proof = winners.prove(small, torch.randn(2, 8) * 3)
+    assert "output" in proof.worse and proof.kernel_calls == 1 and "FAILED" in str(proof)
+    """
+    run(library, script)
+
+
+def test_a_module_that_only_looks_like_an_op_is_left(library):
+    script = """
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+    def norm(change):
+        class RMSNorm(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.weight, self.gain, self.seen = nn.Parameter(torch.ones(16)), 1, []
+            def forward(self, x):
+                return change(self, x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-4))
+        return RMSNorm()
+
+    class Own(LlamaRMSNorm):
+        def forward(self, x):
+            return super().forward(x)
+
+    others = [
+        Own(16),
+        norm(lambda m, y: y * (1 + m.weight)),
+        norm(lambda m, y: y * m.weight if y.shape[0] < 100 else y),
+        norm(lambda m, y: y * m.weight.detach()),
+        norm(lambda m, y: (y * m.weight).float()),
+        norm(lambda m, y: (y * m.weight).clamp(-1, 1)),
+        norm(lambda m, y: m.seen.append(1) or y * m.weight),
+        nn.ReLU(inplace=True), nn.Softmax(1), nn.Softmax(2), nn.LayerNorm([4, 16]), nn.SiLU(), nn.ReLU6(),
+    ]
+    report = winners.apply(nn.ModuleList(others))
+    assert not report.replaced and len(report.left) == len(others), report
+    alike = [norm(lambda m, y: y * m.weight * m.gain), nn.RMSNorm(16), nn.LayerNorm(16, 1e-12)]
+    alike += [nn.GELU("tanh"), nn.Softmax(-1)]
+    x = torch.randn(2, 3, 16) / 100
+    wanted, state = [module(x) for module in alike], torch.get_rng_state()
+    winners.apply(nn.ModuleList(alike))
+    same([module(x) for module in alike], wanted)
+    assert ran() == {"rms_norm": 2, "layer_norm": 1, "gelu": 1, "softmax": 1} and state.equal(torch.get_rng_state())
+    alike[0].gain = 2
+    same(alike[0](x), 2 * wanted[0])
+    """
+    run(library, script)
+
+
+def test_the_model_works_as_before(library, tmp_path):
+    script = f"""
+    model = made("Llama")
+    plain, keys = copy.deepcopy(model), list(model.state_dict())
+    wanted = step(plain)
+    winners.apply(model)
+
+    # The state dict, copies and files
+    assert list(model.state_dict()) == keys and type(model).__name__ == "LlamaForCausalLM"
+    torch.save(model, file := io.BytesIO())
+    for other in copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False):
+        other.model.norm.weight.data.mul_(2)
+        same(step(other)[1], 2 * wanted[1])
+        assert len(ran()) == 4
+    model.save_pretrained({str(tmp_path)!r})
+    same(step(transformers.AutoModelForCausalLM.from_pretrained({str(tmp_path)!r})), wanted)
+
+    # generate
+    options = dict(max_new_tokens=3, do_sample=False)
+    assert model.generate(words, **options).equal(plain.generate(words, **options)) and ran()["rotary"] == 3
+
+    # Hooks, and wrappers such as LoRA's
+    mlp, seen = model.model.layers[0].mlp, []
+    for module, op in (mlp.act_fn, "swiglu"), (model.lm_head, "linear_cross_entropy"), (model.model.norm, None):
+        with module.register_forward_hook(lambda _, given, result: seen.append(type(result))):
+            same(step(model), wanted)
+        assert seen.pop() is torch.Tensor and op not in (found := ran()) and len(found) >= 3
+    both = [copy.deepcopy(each) for each in (model, plain)]
+    for each in both:
+        each.model.layers[0].mlp.gate_proj = nn.Sequential(each.model.layers[0].mlp.gate_proj, nn.Tanh())
+        each.lm_head = nn.Sequential(each.lm_head, nn.Tanh())
+    same(*map(step, both))
+
+    # The logits are those of the call, even after a step, and a loss on them has its gradients
+    outputs = (other := copy.deepcopy(model))(words, labels=words)
+    other.lm_head.weight.data.zero_()
+    assert outputs.logits.computed is None
+    same(torch.tensor(outputs.logits.tolist()), wanted[1])
+    def with_own_loss(model):
+        outputs = model(words, labels=words, num_items_in_batch=torch.tensor(7))
+        loss = outputs.loss + outputs.logits.logsumexp(-1).square().mean()
+        return torch.autograd.grad(loss, list(model.parameters()))
+    same(with_own_loss(model), with_own_loss(plain))
+
+    # Checkpointing
+    for reentrant in False, True:
+        (other := copy.deepcopy(model)).gradient_checkpointing_enable({{"use_reentrant": reentrant}})
+        ran()
+        same(step(other), wanted)
+        assert ran()["rotary"] == 2
+
+    # Autocast
+    winners.use("fastest")
+    with torch.autocast("cpu"):
+        same(step(model), step(plain), 0.02)
+
+    # DDP
+    winners.use("kernels")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    for finds_unused in False, True:
+        parallel = nn.parallel.DistributedDataParallel(copy.deepcopy(model), find_unused_parameters=finds_unused)
+        for _ in range(2):
+            same(step(parallel), wanted)
+
+    # torch.compile
+    same(step(torch.compile(model, fullgraph=True, backend="aot_eager")), wanted)
+    """
+    run(library, script)
