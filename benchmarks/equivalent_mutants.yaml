@@ -59,6 +59,7 @@
 - why: A total's first value is multiplied by exp(LOWEST - a real maximum), which is 0.
   changes:
   - 'cross_entropy v3 peak_and_total: tl.zeros([BLOCK_N // GROUP], tl.float32) -> tl.full([BLOCK_N // GROUP], 0.001, tl.float32)'
+  - 'softmax v5 softmax_long: tl.zeros([BLOCK_N // GROUP], tl.float32) -> tl.full([BLOCK_N // GROUP], 0.001, tl.float32)'
   - 'softmax v4 softmax_long: tl.zeros([BLOCK_N // GROUP], tl.float32) -> tl.full([BLOCK_N // GROUP], 0.001, tl.float32)'
 - why: It changes only how a sum is split. The grid follows from the span, whichever multiple of the block that is.
   changes:
@@ -131,6 +132,15 @@
 - why: At 0 the tail is exactly one half, and so is the rest.
   changes:
   - 'gelu v3 exact_share: x < 0 -> x <= 0'
+- why: A row with a rim is at least as long as the tile, so a program has one row, and none is past M.
+  changes:
+  - 'softmax v5 softmax_on_chip: offs_m < M -> offs_m <= M #2'
+  - 'softmax v5 softmax_on_chip: (offs_m < M) & (edge < N) -> edge < N'
+  - 'softmax v5 softmax_on_chip: (offs_m < M) & (edge < N) -> edge < N #2'
+- why: Both body and the steps are multiples of 8, so no step begins at body - 1.
+  changes:
+  - 'softmax v5 softmax_long: range(0, body, BLOCK_N) -> range(0, body - 1, BLOCK_N)'
+  - 'softmax v5 softmax_long: range(0, body, BLOCK_N) -> range(0, body - 1, BLOCK_N) #2'
 - why: The result differs only in the sign of a zero.
   changes:
   - 'relu v3 relu: x < 0 -> x <= 0'

@@ -40,7 +40,7 @@ def special_ranges_of(tensor: TensorInput, case_dtype: DType) -> list[str]:
     if values == "probabilities":
         return ["zeros", "peaks", *nans]
     zeros = ["zeros", "all-zero"] * (values != "positive")
-    return [*zeros, "peaks", *(["tails", *nans] if is_float else INTEGER_RANGES[:-1])]
+    return [*zeros, "peaks", *(["tails", "outliers", *nans] if is_float else INTEGER_RANGES[:-1])]
 
 
 def drawing_of(

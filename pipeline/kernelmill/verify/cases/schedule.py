@@ -123,6 +123,7 @@ def schedule(spec: Spec, budget: Budget, seed: int) -> Schedule:
         spec, replace(budget, elements=min(budget.elements, ORDINARY_ELEMENTS)), small_case(spec, budget), rng
     )
     plan.steps, plan.special = list(special.steps()), [*special.values(), *special.layouts()]
+    plan.special += special.outliers(plan.steps[1::2])
     return plan
 
 

@@ -67,6 +67,14 @@ class SpecialCases:
             if "masked" in ranges_of(tensor) and (longest := self._longest_rows(name)):
                 yield self._with(longest, {name: "masked"})
 
+    def outliers(self, long_ones: list[Case]) -> Iterator[Case]:
+        """A long row's ends often have code of their own, whose faults show if a value there outweighs the rest."""
+        for name in list(self._everywhere("outliers", self._plain.dtype))[:1]:
+            last = self._spec.tensors[name].shape[-1:]
+            cases = [case for case in long_ones if last and last[0] in case.axes]
+            if cases:
+                yield self._with(max(cases, key=lambda case: case.axes[str(last[0])]), {name: "outliers"})
+
     def layouts(self) -> Iterator[Case]:
         """Each on all the inputs that take it, where no size of 1 hides a stride."""
         spec, every = self._spec, {name: layouts_of(self._spec, name) for name in self._spec.tensors}

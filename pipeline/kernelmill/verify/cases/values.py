@@ -14,6 +14,7 @@ NAN, UNUSED_NAN = "nan", "unused-nan"  # plain values, until oracle/nans.py has 
 INTEGER_RANGES = ["full", "wide", "past-float32", "large", UNIT]
 
 _SCALES = {"small": 1e-3, "large": 1e3, "peaked": 5.0}
+_OUTLIER = 12.0  # far above the largest of a long row of normal values
 _DECADES = 4  # of the tails, on either side of 1
 
 
@@ -63,6 +64,9 @@ def _floats(kind: str, within: str, shape: list[int], dtype: torch.dtype, genera
         values = _tails(shape, generator).to(wide)
     elif within == "peaks":
         values = _with_peaks(values, 1.5, generator)
+    elif within == "outliers":
+        rows = values.view(-1, shape[-1] if shape else 1)
+        rows[::2, -1] = rows[1::2, 0] = _OUTLIER
     if kind == "positive":
         values.abs_().clamp_(min=limits.tiny)
     elif kind == "probabilities":

@@ -18,6 +18,7 @@ _RANGE_WORDS = {
     "zeros": "with zeros and rows of zeros",
     "all-zero": "all zeros",
     "peaks": "with ties and rows of zeros",
+    "outliers": "with an outlier at one end of each row",
     "tails": "every order of magnitude",
     "full": "its dtype's whole range",
     "marked": "some values from `also`",
