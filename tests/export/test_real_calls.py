@@ -69,8 +69,9 @@ def test_the_calls_of_llama_gpt2_and_bert_run_kernels(library, device):
     target = torch.tensor([[1, -100, 47], [0, 5, 5]], device=device)
     served(winners.cross_entropy, F.cross_entropy, x[0], target[0])
     served(winners.cross_entropy, lambda x, t, **k: F.cross_entropy(x.mT, t, **k), x, target, reduction="none")
-    k, v = normal(2, 1, 9, 2, 80, dtype=torch.float16).transpose(2, 3)
-    served(winners.attention, attention, normal(1, 4, 1, 80, dtype=torch.float16), k, v)
+    head = 80 if device == "cuda" else 144  # up to 128 the kernel is in Gluon, which has no interpreter
+    k, v = normal(2, 1, 9, 2, head, dtype=torch.float16).transpose(2, 3)
+    served(winners.attention, attention, normal(1, 4, 1, head, dtype=torch.float16), k, v)
     for dtype in torch.float16, torch.bfloat16 if device == "cuda" else torch.float16:
         with torch.autocast(device, dtype):
             assert served(winners.matmul, torch.matmul, x, normal(48, 16) / 7).dtype == dtype
