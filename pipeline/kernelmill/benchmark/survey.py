@@ -16,7 +16,7 @@ from kernelmill.spec.inputs import Choice
 from kernelmill.spec.kernel import Kernel
 from kernelmill.spec.model import Spec
 from kernelmill.spec.words import BYTES_OF
-from kernelmill.verify.cases.layouts import layouts_of
+from kernelmill.verify.cases.layouts import wherever_allowed
 from kernelmill.verify.cases.sizes import cost, fits, is_row_wise, outer_axes
 from kernelmill.verify.compile_ahead import compiling_configs, spare_cores
 from kernelmill.verify.harness import Harness
@@ -135,5 +135,5 @@ def _rounded(size: float, rng: random.Random) -> int:
 
 def _views(spec: Spec, rng: random.Random) -> dict[str, str]:
     layout = rng.choice(_VIEWS)
-    able = [name for name in spec.tensors if layout in layouts_of(spec, name)]
+    able = list(wherever_allowed(spec, layout))
     return dict.fromkeys(able if rng.random() < 0.5 else rng.sample(able, min(len(able), 1)), layout)

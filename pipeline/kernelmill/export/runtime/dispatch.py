@@ -151,13 +151,12 @@ class Operator:
         """`more` may stand where the reference has the inputs that the spec passes by name."""
         self.chooser.allow_torch(MORE_ARGUMENTS)
         self._count("torch", values)
-        given = {rule.name: value for rule, value in zip(self.limits.inputs, values, strict=True)}
-        named = {name: given.pop(name) for name in self.keywords}
+        given, named = self._as_passed(values)
         named = {
             name: value for name, value in named.items() if name not in self.defaults or self.defaults[name] != value
         }
         with keeping_generators() if self.seeds_torch else contextlib.nullcontext():
-            return self.reference(*given.values(), *more, **named, **others)
+            return self.reference(*given, *more, **named, **others)
 
     def _count(self, kind: str, values: Sequence[Any]) -> None:
         if not (torch.compiler.is_compiling() or any(map(is_fake, tensors_in(values)))):
@@ -376,9 +375,14 @@ class Operator:
         return tuple(results) if results[1:] or self.schema.endswith("[]") else next(iter(results), None)
 
     def _apply(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
+        given, named = self._as_passed(values)
+        return function(*given, **named)
+
+    def _as_passed(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Those that go by position, and those that go by name."""
         given = {rule.name: value for rule, value in zip(self.limits.inputs, values, strict=True)}
         named = {name: given.pop(name) for name in self.keywords}
-        return function(*given.values(), **named)
+        return list(given.values()), named
 
     def _order_for(self, rank: int) -> list[int]:
         """torch.compile has to know a result's strides beforehand, whereas a kernel may return any."""

@@ -24,6 +24,11 @@ class Placement:
     extent: int  # of the storage, in elements
 
 
+def wherever_allowed(spec: Spec, layout: str) -> dict[str, str]:
+    """A case's layouts, in which every input that takes this one has it."""
+    return {name: layout for name in spec.tensors if layout in layouts_of(spec, name)}
+
+
 def layouts_of(spec: Spec, name: str) -> list[str]:
     tensor = spec.tensors[name]
     dimensions = len(tensor.shape) - (BATCH in tensor.shape)

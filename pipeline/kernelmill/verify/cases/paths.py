@@ -8,7 +8,7 @@ from kernelmill.execution.devices.base import Budget
 from kernelmill.spec.case import Case
 from kernelmill.spec.model import Spec
 from kernelmill.spec.words import BYTES_OF
-from kernelmill.verify.cases.layouts import layouts_of
+from kernelmill.verify.cases.layouts import wherever_allowed
 from kernelmill.verify.cases.ranges import ranges_of
 from kernelmill.verify.cases.sizes import cost, fits, is_row_wise, resized, widest_dtype
 
@@ -34,7 +34,7 @@ def on_rare_paths(spec: Spec, reached: Sequence[tuple[Case, list[str]]], budget:
 
 def _transposed(spec: Spec, cases: Sequence[Case]) -> Iterator[Case]:
     """The longest along each axis. A product often has a branch for such operands, which one tile does not try."""
-    layouts = {name: "transposed" for name in spec.tensors if "transposed" in layouts_of(spec, name)}
+    layouts = wherever_allowed(spec, "transposed")
     if layouts and not is_row_wise(spec):
         longest = (max(cases, key=lambda case, axis=axis: case.axes[axis]) for axis in spec.limits)  # type: ignore[misc]
         for case in {repr(case): case for case in longest}.values():

@@ -16,7 +16,7 @@ from kernelmill.spec.case import Case
 from kernelmill.spec.inputs import Choice, DType, TensorInput
 from kernelmill.spec.loader import spec_path
 from kernelmill.spec.model import BackwardSpec, Spec
-from kernelmill.verify.cases.layouts import layouts_of
+from kernelmill.verify.cases.layouts import layouts_of, wherever_allowed
 from kernelmill.verify.cases.ranges import ranges_of, special_ranges_of
 from kernelmill.verify.cases.sizes import (
     aligned_ladder,
@@ -160,7 +160,7 @@ def other_paths(spec: Spec, case: Case) -> Iterator[Case]:
             if other != case and not spec.objection(other):
                 yield other
     for layout in "sliced", "transposed":
-        if layouts := {name: layout for name in spec.tensors if layout in layouts_of(spec, name)}:
+        if layouts := wherever_allowed(spec, layout):
             yield case.model_copy(update={"layouts": layouts})
 
 
@@ -201,7 +201,7 @@ def _viewed(spec: Spec, budget: Budget, rng: random.Random) -> Iterator[Case]:
     """
     if is_row_wise(spec) or not (case := scaled_down(spec, spec.workload_cases[0], budget)):
         return
-    matrices = [name for name in spec.tensors if "transposed" in layouts_of(spec, name)]
+    matrices = list(wherever_allowed(spec, "transposed"))
     for layouts in filter(None, [*({name: "transposed"} for name in matrices), dict.fromkeys(matrices, "sliced")]):
         yield case.model_copy(update={"layouts": layouts, "seed": rng.getrandbits(62)})
 
