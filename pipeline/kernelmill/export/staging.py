@@ -19,7 +19,8 @@ class Staged:
     """`record` is where that stage's result for this very code lies, if there is one."""
 
     def __init__(self, package: Package, name: str, bench: Workbench, stage: str) -> None:
-        self._package, self._name, self._files = package.only(name), name, package.only(name).code()
+        self._package, self._name = package.only(name), name
+        self._files = self._package.code()
         plan, self._home = package.ops[name].results.plan, bench.layout.exported(name, stage)
         key = digest(str(plan.records["spec"]), *self._files, *self._files.values())
         self.record = self._home / Surroundings().current_key(self._home, key, [stage]) / f"{stage}.json"
