@@ -9,8 +9,8 @@ from kernelmill.spec.case import Case
 from kernelmill.spec.model import Spec
 from kernelmill.spec.words import BYTES_OF
 from kernelmill.verify.cases.layouts import wherever_allowed
-from kernelmill.verify.cases.ranges import ranges_of
-from kernelmill.verify.cases.sizes import cost, fits, is_row_wise, resized, widest_dtype
+from kernelmill.verify.cases.ranges import far_from_zero, ranges_of
+from kernelmill.verify.cases.sizes import cost, fits, is_row_wise, outer_axes, resized, widest_dtype
 
 _SELDOM = 0.2  # of the cases
 _MOST_KERNELS = 3
@@ -51,8 +51,12 @@ def _around(spec: Spec, base: Case, budget: Budget) -> Iterator[Case]:
     yield finest
     small = {name: "small" for name, tensor in spec.tensors.items() if "small" in ranges_of(tensor)}
     yield base.model_copy(update={"ranges": small})
-    shifted = {name: "shifted" for name, tensor in list(spec.tensors.items())[:1] if "shifted" in ranges_of(tensor)}
-    yield base.model_copy(update={"dtype": widest_dtype(spec), "ranges": shifted})
+    yield base.model_copy(update={"dtype": widest_dtype(spec), "ranges": far_from_zero(spec)})
+    aligned = resized(
+        base, {axis: size + -size % 16 for axis, size in base.axes.items() if axis not in outer_axes(spec)}
+    )
+    if aligned != base and fits(spec, aligned, budget):  # only then does the last whole vector end with the tensor
+        yield aligned
     roomy = budget if is_row_wise(spec) else Budget(_ROOM * budget.elements, _ROOM * budget.volume, math.inf)
     for axis, size in base.axes.items():
         ragged = spec.largest(axis) - spec.limits[axis].multiple_of

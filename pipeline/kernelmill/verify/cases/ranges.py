@@ -4,6 +4,7 @@ import torch
 
 from kernelmill.spec.case import ABSENT
 from kernelmill.spec.inputs import DType, Index, Range, TensorInput
+from kernelmill.spec.model import Spec
 from kernelmill.verify.cases.values import INTEGER_RANGES, NAN, UNIT, UNUSED_NAN, Drawing
 
 _RANGES = {
@@ -27,6 +28,12 @@ def ranges_of(tensor: TensorInput) -> list[str]:
     else:
         ranges = [UNIT, "full", "large", "tied"] if "int" in (tensor.dtype or "") else _RANGES[values]
     return ranges + [ABSENT] * tensor.optional
+
+
+def far_from_zero(spec: Spec) -> dict[str, str]:
+    """For the first input, if it may lie there. A rounding of its values then outweighs their differences."""
+    first = list(spec.tensors.items())[:1]
+    return {name: within for name, tensor in first for within in ("shifted", "sunken") if within in ranges_of(tensor)}
 
 
 def special_ranges_of(tensor: TensorInput, case_dtype: DType) -> list[str]:

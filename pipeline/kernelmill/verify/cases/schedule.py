@@ -17,7 +17,7 @@ from kernelmill.spec.inputs import Choice, DType, TensorInput
 from kernelmill.spec.loader import spec_path
 from kernelmill.spec.model import BackwardSpec, Spec
 from kernelmill.verify.cases.layouts import layouts_of, wherever_allowed
-from kernelmill.verify.cases.ranges import ranges_of, special_ranges_of
+from kernelmill.verify.cases.ranges import far_from_zero, ranges_of, special_ranges_of
 from kernelmill.verify.cases.sizes import (
     aligned_ladder,
     around,
@@ -105,6 +105,7 @@ def schedule(spec: Spec, budget: Budget, seed: int) -> Schedule:
         drawn.append(around(spec, next(variations).model_copy(update={"layouts": {}}), {}, ladders, ordinary, rng))
     drawn += _telling(spec, ordinary, rng)
     drawn += _viewed(spec, ordinary, rng)
+    drawn += _single_rows(spec, ordinary, rng)
 
     for axis, limits in spec.limits.items():
         if limits.max is not None:
@@ -184,7 +185,7 @@ def _telling(spec: Spec, budget: Budget, rng: random.Random) -> Iterator[Case | 
     A path that only long rows take gets few cases, and a narrow dtype or a large bias could hide a fault in each.
     """
     widest, scalars = widest_dtype(spec), spec.workload_cases[0].scalars
-    shifted = {name: "shifted" for name in list(spec.tensors)[:1] if "shifted" in ranges_of(spec.tensors[name])}
+    shifted = far_from_zero(spec)
     short = {axis: [size for size in ladder(spec, axis) if size][:3] or [0] for axis in spec.limits}
     for axis in spec.limits:
         ragged = [size for size in _reachable(spec, axis, budget) if size & (size - 1)]
@@ -204,6 +205,18 @@ def _viewed(spec: Spec, budget: Budget, rng: random.Random) -> Iterator[Case]:
     matrices = list(wherever_allowed(spec, "transposed"))
     for layouts in filter(None, [*({name: "transposed"} for name in matrices), dict.fromkeys(matrices, "sliced")]):
         yield case.model_copy(update={"layouts": layouts, "seed": rng.getrandbits(62)})
+
+
+def _single_rows(spec: Spec, budget: Budget, rng: random.Random) -> Iterator[Case]:
+    """A product of one row, as in decoding, with each other axis in turn as long as it can be while all are aligned."""
+    outer, first = outer_axes(spec), spec.workload_cases[0]
+    if is_row_wise(spec) or pixel_axes(spec) or not outer:
+        return
+    least = {axis: aligned_ladder(spec, axis)[0] for axis in spec.limits} | dict.fromkeys(outer, 1)
+    for axis in (axis for axis in spec.limits if axis not in outer):
+        cases = [resized(first, least | {axis: size}) for size in aligned_ladder(spec, axis)]
+        for case in [case for case in cases if fits(spec, case, budget)][-1:]:
+            yield case.model_copy(update={"seed": rng.getrandbits(62)})
 
 
 def _tall(spec: Spec, budget: Budget, rng: random.Random) -> Case | None:

@@ -73,7 +73,10 @@ class SpecialCases:
             last = self._spec.tensors[name].shape[-1:]
             cases = [case for case in long_ones if last and last[0] in case.axes]
             if cases:
-                yield self._with(max(cases, key=lambda case: case.axes[str(last[0])]), {name: "outliers"})
+                axis = str(last[0])
+                longest = max(cases, key=lambda case: case.axes[axis])
+                longer = resized(longest, {axis: longest.axes[axis] + 4})  # a last block of one value has no spread
+                yield self._with(longer if fits(self._spec, longer, self._budget) else longest, {name: "outliers"})
 
     def layouts(self) -> Iterator[Case]:
         """Each on all the inputs that take it, where no size of 1 hides a stride."""

@@ -14,6 +14,7 @@ NAN, UNUSED_NAN = "nan", "unused-nan"  # plain values, until oracle/nans.py has 
 INTEGER_RANGES = ["full", "wide", "past-float32", "large", UNIT]
 
 _SCALES = {"small": 1e-3, "large": 1e3, "peaked": 5.0}
+_FAR = 1000.2  # not a float16, so a mean that is rounded to one shows
 _OUTLIER = 12.0  # far above the largest of a long row of normal values
 _DECADES = 4  # of the tails, on either side of 1
 
@@ -51,7 +52,7 @@ def _floats(kind: str, within: str, shape: list[int], dtype: torch.dtype, genera
     limits = torch.finfo(dtype)
     wide = torch.float64 if dtype == torch.float64 else torch.float32
     values = torch.randn(shape, dtype=wide, generator=generator, device=generator.device).mul_(_SCALES.get(within, 1))
-    far = min(1000.0, limits.max / 4)
+    far = min(_FAR, limits.max / 4)
     if within == "shifted":
         values.mul_(max(1.0, far * limits.eps)).add_(far)
     elif within == "sunken":
