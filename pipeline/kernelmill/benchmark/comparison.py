@@ -63,7 +63,7 @@ class _Lane:
 
 
 class Comparison:
-    """`checks` is how many calls picked at random are judged on each workload, beside the fastest."""
+    """`checks` is how many calls picked at random are judged on each workload, beside a version's fastest."""
 
     def __init__(self, harness: Harness, contenders: Sequence[Contender], checks: int = 1) -> None:
         self._harness, self._contenders, self._checks = harness, contenders, checks
@@ -177,7 +177,9 @@ class Comparison:
 
     def _picks(self, lane: _Lane) -> list[int]:
         """The calls to judge, as far as is known. The kernel learns of a pick only once the call is over."""
-        fastest = sorted(lane.times, key=lane.times.__getitem__)[:1]
+        if lane.contender.objection:  # a baseline's first one is all that is reported
+            return []
+        fastest = [] if lane.contender.is_baseline else sorted(lane.times, key=lane.times.__getitem__)[:1]
         return list({*fastest, *sorted(lane.times, key=self._seed_of)[: self._checks]})
 
     def _judge(self, lanes: list[_Lane], case: Case) -> None:

@@ -1,7 +1,7 @@
 """One whole validation of one kernel file: of its forward pass, or on a harness `with_backward`, of both passes."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -30,13 +30,13 @@ from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.harness import Harness
 from kernelmill.verify.huge import in_chunks, releasing
 from kernelmill.verify.leniency import excuses, narrower_spec, plainer
+from kernelmill.verify.sanitizing import sample_to_sanitize, sanitizing_ahead
 from kernelmill.verify.tolerance.bias import bias_over
 from kernelmill.verify.validator import PassedCall, Validator
 
 Refusals = list[tuple[Case, KernelFault | SpecError]]
 
 _STRESS_EVERY = 10
-_SANITIZED_CASES, _SANITIZED_ELEMENTS = 16, 2**18
 _COMPILED_ELEMENTS = 2**27  # a launcher may fill or copy tensors of this size on the CPU
 
 
@@ -76,8 +76,9 @@ class Validation:
                 thread, compiler = stack.enter_context(ThreadPoolExecutor(1)), harness.kernel(self._kernel, "compile")
                 stack.callback(compiler.kill)
                 compiled = None if is_alone else thread.submit(self._compile, compiler)
-            elif helpers and not harness.environment.without_sanitizer:  # it takes seconds to import torch
-                sanitized = stack.enter_context(contextlib.closing(harness.kernel(self._kernel, "sanitize")))
+            elif helpers and not harness.environment.without_sanitizer:
+                sample = sample_to_sanitize(harness, plan.generated)
+                sanitized = sample, stack.enter_context(sanitizing_ahead(harness, self._kernel, sample))
             workloads = self._judge_all()
             if plan.tall:
                 self._judge_tall(plan.tall)
@@ -238,19 +239,18 @@ class Validation:
                 raise
             self._not_covered.append(f"{harness.describe(case)}, for want of time")
 
-    def _sanitize(self, started: Worker | None) -> None:
+    def _sanitize(self, ahead: tuple[list[Case], Callable[[], bool]] | None) -> None:
         harness = self._harness
         if why := harness.environment.without_sanitizer:
             self._not_covered.append(f"a run under compute-sanitizer ({why})")
             return
         is_picky = self._refused or self._unsuitable  # and a refusal ends the tool
-        tried = self.passed_cases if is_picky else self._plan.generated
-        small = [case for case in tried if cost(harness.spec, case).elements <= _SANITIZED_ELEMENTS]
-        cases = small[:: max(len(small) // _SANITIZED_CASES, 1)]
-        with started or harness.kernel(self._kernel, "sanitize") as worker:
-            for case in cases:
-                with self._excusing(case, self._refused), contextlib.suppress(RefusedCase):
-                    harness.launch(worker, case, "exact")
+        cases = sample_to_sanitize(harness, self.passed_cases if is_picky else self._plan.generated)
+        if not (ahead and ahead[0] == cases and ahead[1]()):
+            with harness.kernel(self._kernel, "sanitize") as worker:
+                for case in cases:
+                    with self._excusing(case, self._refused), contextlib.suppress(RefusedCase):
+                        harness.launch(worker, case, "exact")
         self._checks.append(f"{len(cases)} cases under compute-sanitizer")
 
     def _compile(self, compiler: Worker) -> tuple[int, Refusals]:

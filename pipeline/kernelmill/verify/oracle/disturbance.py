@@ -54,7 +54,7 @@ class Disturbance:
     ) -> torch.Tensor:
         """An input is exact, but a kernel may scale it before it uses it, as `exp2(x * log2(e))` does."""
         if self.noise and not (is_computed or is_exact):
-            held = held + self.noise * finite_sizes(held) * self._normal(held)
+            held = torch.addcmul(held, finite_sizes(held), self._normal(held), value=self.noise)
         if not self.gain:
             return held
         hardware = self.hardware
@@ -76,7 +76,7 @@ class Disturbance:
         return rounded.where(rounded.isfinite(), held)
 
     def rounded_once(self, result: torch.Tensor) -> torch.Tensor:
-        return result.add_(self.noise * finite_sizes(result) * self._normal(result)) if self.noise else result
+        return result.addcmul_(finite_sizes(result), self._normal(result), value=self.noise) if self.noise else result
 
     def result_of(self, call: Call) -> object:
         is_on_fp8_cores = self.gain and self.hardware.fp8_cores and call.role == "product"
@@ -93,11 +93,11 @@ class Disturbance:
         for at, tensor in enumerate(tensors_in(result)):
             parts = torch.view_as_real(tensor) if tensor.is_complex() and not tensor.is_conj() else tensor
             if parts.dtype == torch.float64 and parts.layout == torch.strided:
-                size = self.noise * (finite_sizes(parts) * _growth(call, tensor)).clamp(
-                    min=extra[at] if extra[at:] else 0
-                )
-                size = size if squares is None else size + self.gain * _FP8_CORES * squares.sqrt()
-                parts.add_(size * self._normal(parts))
+                size = finite_sizes(parts).mul_(_growth(call, tensor)).clamp_(min=extra[at] if extra[at:] else 0)
+                size *= self.noise
+                if squares is not None:
+                    size.add_(squares.sqrt(), alpha=self.gain * _FP8_CORES)
+                parts.add_(size.mul_(self._normal(parts)))
         return result
 
     def error_of_row_sums(self, slopes: torch.Tensor, weights: torch.Tensor, dim: int) -> torch.Tensor | float:
@@ -120,8 +120,8 @@ class Disturbance:
         }
 
     def _towards(self, held: torch.Tensor, rounded: torch.Tensor, dither: torch.Tensor | None = None) -> torch.Tensor:
-        unscaled = rounded.double() / (self.dither if dither is None else dither)
-        return (held + self.gain * (unscaled - held)).where(held.isfinite(), held)
+        unscaled = rounded.double().div_(self.dither if dither is None else dither)
+        return unscaled.sub_(held).mul_(self.gain).add_(held).where(held.isfinite(), held)
 
     def _normal(self, like: torch.Tensor) -> torch.Tensor:
         if like.device not in self._generators:

@@ -13,7 +13,6 @@ from typing import Any, Self
 import torch
 from pydantic import ValidationError
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
 from kernelmill.errors import KernelFault, KernelmillError, MachineFault, SpecError
 from kernelmill.execution.process import watchdog
@@ -30,6 +29,7 @@ from kernelmill.spec.model import REFERENCE_FILE
 from kernelmill.verify.cases.ranges import drawing_of
 from kernelmill.verify.cases.values import UNIT, Drawing
 from kernelmill.verify.oracle import constants
+from kernelmill.verify.oracle.flops import flop_counter
 from kernelmill.verify.oracle.guards import Guarded
 from kernelmill.verify.oracle.outline import Outline
 from kernelmill.verify.oracle.upstream import backward_arguments
@@ -174,7 +174,7 @@ class Reference:
         hooks = torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor)
         with (
             Guarded() as guarded,
-            FlopCounterMode(display=False) as counter,
+            flop_counter() as counter,
             constants.noting_dtypes() as asked,
             hooks if RECIPE in inputs else contextlib.nullcontext(),  # torch.func refuses them
         ):

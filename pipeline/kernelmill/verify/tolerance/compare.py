@@ -1,5 +1,6 @@
 """Holds one output against its expectation, a chunk at a time. Each repro script gets a copy of this module."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,6 +18,7 @@ SHARED_LIMIT = 2
 ROW_SLACK = 1.75  # on the limits of a mean, for one row: its elements may share a rounded factor
 
 _FEWEST_FOR_A_MEAN = 64
+_AT_ONCE = 2**24  # elements: comparing one takes some twenty float64 temporaries
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,18 @@ class Tally:
 
     def add(self, found: torch.Tensor, expected: Expectation, origin: list[int]) -> None:
         """`origin` is where the chunk begins in the whole output."""
-        if not expected.truth.numel():
+        if not (count := expected.truth.numel()):
             return
+        dim = max(range(max(found.ndim - 1, 1)), key=(*found.shape, 1).__getitem__)  # rows stay whole
+        if count <= _AT_ONCE or found.shape[dim] == 1:
+            self._add(found, expected, origin)
+            return
+        step = max(found.shape[dim] * _AT_ONCE // count, 1)
+        for start in range(0, found.shape[dim], step):
+            pick = operator.itemgetter((*[slice(None)] * dim, slice(start, start + step)))
+            self._add(pick(found), expected.part(pick), [at + start * (own == dim) for own, at in enumerate(origin)])
+
+    def _add(self, found: torch.Tensor, expected: Expectation, origin: list[int]) -> None:
         self.values += expected.truth.numel()
         if expected.nans is not None and expected.nans.any():
             self._look_for_nan(found, expected.nans, origin)
@@ -118,7 +130,8 @@ class Tally:
 
     def _look_for_nan(self, found: torch.Tensor, nans: torch.Tensor, origin: list[int]) -> None:
         first, found = nans.flatten().nonzero()[0, 0], found.double()
-        self.zeros_would_pass, self.shows_nan = False, bool((nans & ~found.isfinite()).any())
+        self.zeros_would_pass = False
+        self.shows_nan |= bool((nans & ~found.isfinite()).any())
         place, got = _place(first, nans.shape, origin), found.take(first).item()
         self.hidden_nan = Failure("nan-lost", count=int(nans.sum()), place=place, got=got, expected=torch.nan)
 

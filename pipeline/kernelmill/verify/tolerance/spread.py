@@ -52,8 +52,10 @@ class Spread:
         self.add_overflows(result)
         error = (result - self._truth).nan_to_num_(nan=0.0, posinf=0.0, neginf=0.0)
         self._narrow = self._narrow.maximum(error.abs())
-        error /= self._narrow.maximum(self._rounding).clamp(min=torch.finfo(torch.float64).tiny)  # as a bias is weighed
-        shared = (error * self._truth.sign()).nansum(-1, keepdim=True) / error.abs().sum(-1, keepdim=True)
+        error /= self._narrow.maximum(self._rounding).clamp_(
+            min=torch.finfo(torch.float64).tiny
+        )  # as a bias is weighed
+        shared = self._truth.sign().mul_(error).nansum(-1, keepdim=True) / error.abs_().sum(-1, keepdim=True)
         self._shared_in_row = self._shared_in_row.fmax(shared.abs())
         self._shared_in_all = self._shared_in_all.fmax(shared.nanmean().abs())
 
@@ -63,8 +65,11 @@ class Spread:
             return
         error = result.double() - self._truth
         if is_narrow:
-            last = torch.finfo(self._dtype).eps / 2 * self._truth.abs().clamp(min=torch.finfo(self._dtype).tiny)
-            self.add_rounded(self._truth + (error.abs() - last).clamp_(min=0).copysign_(error).nan_to_num_(0, 0, 0))
+            limits = torch.finfo(self._dtype)
+            last = self._truth.abs().clamp_(min=limits.tiny).mul_(limits.eps / 2)
+            beyond = last.neg_().add_(error.abs()).clamp_(min=0).copysign_(error).nan_to_num_(0, 0, 0)
+            del error
+            self.add_rounded(beyond.add_(self._truth))
         else:
             self._noise = self._noise.maximum(_row_max(finite_sizes(error)))
 
