@@ -28,7 +28,7 @@ from kernelmill.engine.tasks import (
     validate,
 )
 from kernelmill.engine.values import Answer, Request
-from kernelmill.errors import KernelmillError
+from kernelmill.errors import KernelmillError, MachineFault
 from kernelmill.execution.devices import open_device
 from kernelmill.execution.process import client, watchdog
 from kernelmill.execution.process.imports import Imports
@@ -61,6 +61,9 @@ def serve(channel: Connection) -> None:
         except Exception as error:
             traceback.print_exc()
             kind = type(error) if isinstance(error, KernelmillError) else KernelmillError
+            kind = (
+                MachineFault if isinstance(error, torch.OutOfMemoryError) else kind
+            )  # other jobs may let go of theirs
             answer = kind(str(error) if kind is type(error) else f"{type(error).__name__}: {error}")
         # The user's modules may change on disk, and a reference may have changed torch. A probe leaves CUPTI attached.
         stays = (

@@ -208,11 +208,15 @@ class Validation:
         return [f"{len(faults)} cases that it refuses, such as {faults[0].reason}" for faults in by_line.values()]
 
     def _judge_extremes(self, validator: Validator) -> None:
-        harness = self._harness
+        harness, huge = self._harness, []
         for case in self._plan.extremes:
             if fits(harness.spec, case, harness.budget):
                 self._put(validator, case)
-            elif chunked := in_chunks(harness, case):
+            else:
+                huge.append(case)
+        # The largest comes first: shared memory that has been outgrown stays until the worker ends.
+        for case in sorted(huge, key=lambda case: -harness.blank_staging(case).size):
+            if chunked := in_chunks(harness, case):
                 self._put(validator, chunked.judged, chunked.batch_axes)
                 for other in chunked.only_launched:
                     self.failing_case = other
