@@ -67,7 +67,13 @@ def steps(name: str, model: Any, way: str) -> Iterator[tuple[str, Callable[[], A
         yield "prefill", functools.partial(model, given, **uncached, **last)
         if is_text and "compile" not in way:
             cache = model(given[:1, :512], **last).past_key_values
-            yield "one token", functools.partial(model, given[:1, :1], past_key_values=cache)
+
+            def one_token() -> None:
+                """At one length, since cuDNN plans anew for each."""
+                model(given[:1, :1], past_key_values=cache)
+                cache.crop(-1)
+
+            yield "one token", one_token
 
 
 def time_ms(step: Callable[[], Any]) -> float:

@@ -8,7 +8,7 @@ gradients: [logits]
 dtypes: [float32, float16, bfloat16]
 axes:
   M: {min: 0, max: 262144}
-  N: {max: 262144}
+  N: {max: 266240} # Gemma 3 has 262,208 words
 workloads:
   - {M: 8192, N: 50257, dtype: bfloat16}
   - {M: 4096, N: 128256, dtype: bfloat16}

@@ -9,7 +9,7 @@ dtypes: [float32, float16, bfloat16]
 axes:
   M: {max: 65536}
   K: {max: 8192}
-  N: {max: 262144}
+  N: {max: 266240} # Gemma 3 has 262,208 words
 where: ["M*N <= 2**32", "N*K <= 2**31"] # eager torch holds the logits several times
 allow_torch: [mm, addmm] # cuBLAS makes the products
 workloads:

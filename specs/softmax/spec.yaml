@@ -7,7 +7,7 @@ gradients: [x]
 dtypes: [float32, float16, bfloat16]
 axes:
   M: {min: 0, max: 1048576}
-  N: {max: 262144}
+  N: {max: 266240} # Gemma 3 has 262,208 words
 batch_axes: [M]
 workloads:
   - {M: 32768, N: 1024, dtype: bfloat16}

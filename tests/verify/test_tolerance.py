@@ -7,6 +7,7 @@ from kernelmill.records.op import SpecRecord
 from kernelmill.spec.model import Spec
 from kernelmill.verify.oracle import chunks
 from kernelmill.verify.oracle.reference import Reference
+from kernelmill.verify.tolerance import compare
 from kernelmill.verify.tolerance.allowance import ORACLE, THOROUGH, Allowance
 from kernelmill.verify.tolerance.compare import Tally
 
@@ -102,6 +103,22 @@ def test_small_probabilities_count_beside_large_ones():
         return (exact := (4 * x.float()).softmax(-1)).where(exact > 1e-5, 0.0).bfloat16()
 
     assert "values off" in str(tally("(4 * x).softmax(-1)", ROWS, "bfloat16", flushed).objection)
+
+
+def test_an_exponential_may_flush_what_is_below_float32s_normal_numbers():
+    def flushed(x):
+        return (small := (x / 4 - 90).exp()).where(small >= 2.0**-126, 0.0) * 1e6
+
+    assert tally("(x / 4 - 90).exp() * 1e6", ROWS, "float32", flushed).objection is None
+    assert "values off" in str(tally("(x / 4 - 80).exp() * 1e6", ROWS, "float32", lambda x: 0 * x).objection)
+
+
+def test_a_large_output_is_compared_in_slices_with_the_same_finding(monkeypatch):
+    drawn = "a @ b", MATRICES, "float32", lambda a, b: with_one(a @ b, 1e3)
+    whole = tally(*drawn, depth=ORACLE)
+    monkeypatch.setattr(compare, "_AT_ONCE", 200)
+    sliced = tally(*drawn, depth=ORACLE)
+    assert (sliced.objection, sliced.values) == (whole.objection, whole.values) and sliced.objection.place == [5, 7]
 
 
 def test_a_jump_in_the_op_does_not_widen_the_tolerance():

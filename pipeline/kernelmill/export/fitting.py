@@ -15,6 +15,7 @@ _FEWEST_FITTED, _FEWEST_CHECKED = 3, 1  # in a region that gets a kernel
 _ROUNDS = 4
 _LEAST_GAIN = 0.02
 _LOSS, _NOISE_US = 1.02, 1.0
+_FALLBACK_US = 2.5  # torch is timed through the package, whose guards take that much of the host's time
 _FAR = 0.3  # where a gain stops counting while the tree grows: it matters more who wins than by how much
 
 
@@ -32,7 +33,10 @@ class Sample:
         """
         if route not in self.kernels:
             return -math.inf
-        ours, theirs = ([each.gpu_us, *[each.wall_us] * (not in_graph)] for each in (self.kernels[route], self.torch))
+        ours, theirs = [self.kernels[route].gpu_us], [self.torch.gpu_us]
+        if not in_graph:
+            ours.append(self.kernels[route].wall_us)
+            theirs.append(max(self.torch.wall_us - _FALLBACK_US, min(self.torch.wall_us, self.torch.gpu_us)))
         if any(own > _LOSS * other + _NOISE_US for own, other in zip(ours, theirs, strict=True)):
             return -math.inf
         return math.log(sum(theirs) / sum(ours))

@@ -17,7 +17,9 @@ Dtypes = list[torch.dtype | None]  # by argument
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """None if it is off."""
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    # The compiler of torch 2.11 cannot trace the question.
+    is_available = device.type in ("cuda", "cpu") or torch.amp.is_autocast_available(device.type)
+    is_on = is_available and torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if is_on else None
 
 

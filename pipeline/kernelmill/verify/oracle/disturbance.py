@@ -33,6 +33,7 @@ class Disturbance:
     held in 16 bits, or the hardware needs it so, it is really rounded, and that error is multiplied by `gain`.
     A `dither` scales the value while it is rounded: the errors are then others, yet equal values still share theirs.
     With `apart` a product's operands do not, as when a kernel has scaled each of their rows in its own way.
+    With `flushes`, a step's result that is too small for a normal float32 becomes 0, as from a GPU's exponential.
     """
 
     noise: float = 0.0
@@ -41,6 +42,7 @@ class Disturbance:
     hardware: Hardware = Hardware()
     seed: int = 0
     apart: bool = False
+    flushes: bool = False
     has_backward: bool = False
     _products: dict[int, tuple[torch.Tensor, int]] = field(default_factory=dict)  # by size: the last one's terms
     _generators: dict[torch.device, torch.Generator] = field(default_factory=dict)
@@ -83,7 +85,7 @@ class Disturbance:
         if self.has_backward and call.name in ("mm", "bmm") and (self.noise or self.gain):
             self._note_product(call)
         if not (self.noise or is_on_fp8_cores):
-            return call()
+            return _flushed(call()) if self.flushes else call()
         extra = _extra_sizes(call) if self.noise else []
         if self.has_backward and call.name in _SOFTMAXES:  # a kernel may make it again from a saved logarithm
             exponent = (finite_sizes(call.args[0]) * _SCORE_ERROR).clamp_(max=_LARGEST_EXPONENT)
@@ -132,6 +134,13 @@ class Disturbance:
 def finite_sizes(values: torch.Tensor) -> torch.Tensor:
     """With 0 for inf and NaN."""
     return values.abs().nan_to_num_(nan=0.0, posinf=0.0)
+
+
+def _flushed(result: object) -> object:
+    for tensor in tensors_in(result):
+        if tensor.dtype == torch.float64 and tensor.layout == torch.strided:
+            tensor.masked_fill_(tensor.abs() < torch.finfo(torch.float32).tiny, 0)
+    return result
 
 
 def _extra_sizes(call: Call) -> Sequence[torch.Tensor | float]:

@@ -121,6 +121,9 @@ class Allowance:
             elif self._depth in _NUDGES:
                 self._add_noise(self._numbers(_NUDGES))
                 self._add_roundings(self._numbers(_ROUNDINGS) if self._rounds else range(0))
+            if self._depth == THOROUGH:
+                for spread, result in zip(self._spreads, self._repeat(Disturbance(flushes=True), 0), strict=False):
+                    spread.add_flushed(result)
 
     def _numbers(self, counts: dict[int, int]) -> range:
         return range(counts[FEW] if self._depth == THOROUGH else 0, counts[self._depth])

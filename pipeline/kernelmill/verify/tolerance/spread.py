@@ -12,6 +12,7 @@ NUDGE = 2.0**-30  # small enough for any op to be linear; its effect is scaled u
 # and further than all of twelve such pushes once in 10^8.
 PUSH = 2.0**-16
 
+_MOST_FLUSHED = 2.0**-64  # a kernel that loses more has to scale its values first
 _NONLINEARITY_LIMIT = 2  # a right answer may lie just where the furthest push did
 
 
@@ -44,6 +45,11 @@ class Spread:
             moved, foretold = pushed - self._truth, (nudged - self._truth) * (sign * PUSH / NUDGE)
             beyond = torch.minimum(finite_sizes(moved), finite_sizes(moved - foretold))
             self._noise = self._noise.maximum(beyond * (_NONLINEARITY_LIMIT / NOISE_LIMIT))
+
+    def add_flushed(self, result: torch.Tensor) -> None:
+        """A softmax weight of 1e-39 may be 0, and with it a whole row of products that float32 could hold."""
+        if self.is_smooth and self._dtype != torch.float64:
+            self._noise = self._noise.maximum(_row_max(finite_sizes(result - self._truth)).clamp_(max=_MOST_FLUSHED))
 
     def add_rounded(self, result: torch.Tensor) -> None:
         """Of a run with 16-bit roundings on the way, but not yet of its result."""
