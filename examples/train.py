@@ -1,110 +1,62 @@
-"""Trains a small language model three times: in eager torch, under torch.compile, and on exported ops.
+"""An ordinary training script for a model of transformers, with random weights and data. The whole path is:
 
-    kernelmill export build/winners --config ops=rms_norm,rope,attention,swiglu,linear_cross_entropy
-    pip install build/winners
-    python examples/train.py winners
+    kernelmill capture -- python train.py llama --steps 3    # which ops take the time, and at which shapes
+    kernelmill run                                           # judges and times their kernels
+    kernelmill export build/winners && pip install build/winners
+    python train.py llama                                    # the time of a step in eager torch
+    python train.py llama --apply winners                    # and with the kernels
 
-All three start from the same weights and see the same batches. It fails if the exported ops' loss strays further from
-eager torch's than twice as far as that of torch.compile.
+`--apply` adds one line to the script. `--small` gives a model that two CPU cores can train.
 """
 
 import argparse
 import importlib
-import sys
-from collections import Counter
-from types import SimpleNamespace
-from typing import Any
+import statistics
+import time
 
 import torch
-import torch.nn.functional as F
-from llama_block import EPS, turn
-from torch import Tensor
-from torch.profiler import ProfilerActivity, profile
+import transformers
 
-HEAD, HEADS, KV_HEADS, WORDS, LAYERS = 64, 4, 2, 4096, 2
-WIDTH = HEAD * HEADS
-
-TORCH = SimpleNamespace(
-    rms_norm=lambda x, weight, eps: F.rms_norm(x, weight.shape, weight, eps),
-    rope=lambda q, k, cos, sin: (turn(q, cos, sin), turn(k, cos, sin)),
-    attention=lambda q, k, v, causal: F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True),
-    swiglu=lambda gate, up: F.silu(gate) * up,
-    linear_cross_entropy=lambda x, weight, target, reduction: F.cross_entropy(F.linear(x, weight).float(), target),
-)
+LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
+MODELS = {  # the class, its config, and the shape of a batch
+    "llama": ("LlamaForCausalLM", LLAMA_1B | {"num_hidden_layers": 16, "vocab_size": 128256}, (4, 2048)),
+    "gpt2": ("GPT2LMHeadModel", {}, (8, 1024)),
+    "vit": ("ViTForImageClassification", {"num_labels": 1000}, (64, 3, 224, 224)),
+}
+SMALL = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 1, "vocab_size": 1000}
+SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "bos_token_id": 0, "eos_token_id": 0}
 
 
-def new_weights(device: str) -> dict[str, Tensor]:
-    torch.manual_seed(0)
-    shapes = {"q": WIDTH, "k": KV_HEADS * HEAD, "v": KV_HEADS * HEAD, "out": WIDTH, "gate": 3 * WIDTH, "up": 3 * WIDTH}
-    weights = {
-        "embedding": torch.randn(WORDS, WIDTH),
-        "head": torch.randn(WORDS, WIDTH) / WIDTH,
-        "norm": torch.ones(WIDTH),
-    }
-    for layer in range(LAYERS):
-        weights |= {f"{layer}.{name}": torch.randn(WIDTH, width) * WIDTH**-0.5 for name, width in shapes.items()}
-        weights[f"{layer}.down"] = torch.randn(3 * WIDTH, WIDTH) / WIDTH
-        weights |= {f"{layer}.{name}": torch.ones(WIDTH) for name in ("attention_norm", "mlp_norm")}
-    return {name: weight.to(device).requires_grad_() for name, weight in weights.items()}
-
-
-def loss_of(ops: Any, weights: dict[str, Tensor], words: Tensor) -> Any:
-    """The weights stay in float32, and the model runs on copies in bfloat16."""
-    w, (batch, tokens) = {name: weight.bfloat16() for name, weight in weights.items()}, words[:, 1:].shape
-    speeds = 10000 ** -torch.linspace(0, 1, HEAD // 2, device=words.device)
-    angles = torch.arange(tokens, device=words.device)[:, None] * speeds
-    rows = F.embedding(words[:, :-1].flatten(), w["embedding"])
-    for layer in range(LAYERS):
-        normed = ops.rms_norm(rows, w[f"{layer}.attention_norm"], EPS)
-        q, k, v = ((normed @ w[f"{layer}.{name}"]).view(batch, tokens, -1, HEAD) for name in "qkv")
-        q, k = ops.rope(q, k, angles.cos().bfloat16(), angles.sin().bfloat16())
-        mixed = ops.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), True)
-        rows = rows + mixed.transpose(1, 2).reshape(-1, WIDTH) @ w[f"{layer}.out"]
-        normed = ops.rms_norm(rows, w[f"{layer}.mlp_norm"], EPS)
-        rows = rows + ops.swiglu(normed @ w[f"{layer}.gate"], normed @ w[f"{layer}.up"]) @ w[f"{layer}.down"]
-    return ops.linear_cross_entropy(
-        ops.rms_norm(rows, w["norm"], EPS), w["head"], words[:, 1:].flatten(), reduction="mean"
-    )
-
-
-def train(loss: Any, ops: Any, batches: Tensor) -> Tensor:
-    weights, losses = new_weights(batches.device.type), []
-    optimiser = torch.optim.AdamW(weights.values(), lr=1e-3)
-    for words in batches:
-        optimiser.zero_grad()
-        (found := loss(ops, weights, words)).backward()
-        optimiser.step()
-        losses.append(found.detach())
-    return torch.stack(losses)
-
-
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("package")
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--tokens", type=int, default=256)
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--small", action="store_true")
+    parser.add_argument("--apply", metavar="PACKAGE")
     args = parser.parse_args()
-    device, package = "cuda" if torch.cuda.is_available() else "cpu", importlib.import_module(args.package)
-    package.use("kernels" if device == "cuda" else "torch")
-    # Each word is a few places after the one before, so there is something to learn.
-    strides = torch.randint(1, 5, (args.steps, 4, args.tokens + 1), generator=torch.Generator().manual_seed(1))
-    batches = ((strides.cumsum(-1) + 97 * strides[..., :8].prod(-1, keepdim=True)) % WORDS).to(device)
+    name, sizes, shape = MODELS[args.model]
+    if args.small:
+        sizes, shape = sizes | SMALL, (2, *shape[1:]) if args.model == "vit" else (4, 128)
+    torch.manual_seed(0)
+    with torch.device(device := "cuda" if torch.cuda.is_available() else "cpu"):
+        kind = getattr(transformers, name)
+        model = kind(kind.config_class(**sizes)).to(torch.bfloat16 if device == "cuda" else torch.float32)
+        labels = torch.randint(1000, shape[:1] if args.model == "vit" else shape)
+        batch = torch.randn(shape, dtype=model.dtype) if args.model == "vit" else labels
 
-    eager = train(loss_of, TORCH, batches)
-    compiled = train(torch.compile(loss_of, backend="inductor" if device == "cuda" else "aot_eager"), TORCH, batches)
-    with profile(activities=[ProfilerActivity.CUDA if device == "cuda" else ProfilerActivity.CPU]) as profiler:
-        exported = train(loss_of, package, batches)
-    launches = Counter(event.name() for event in profiler.profiler.kineto_results.events())
+    if args.apply:
+        print(importlib.import_module(args.apply).apply(model))
 
-    print(f"Eager torch's loss falls from {eager[0]:.3f} to {eager[-1]:.3f}. The mean distance from it:")
-    distances = [float((losses - eager).abs().mean()) for losses in (compiled, exported)]
-    print(f"  torch.compile {distances[0]:.2e}, exported ops {distances[1]:.2e}")
-    for name, module in sorted(sys.modules.items()):
-        members = vars(module) if name.startswith(f"{args.package}._ops.") else {}
-        if own := [kernel for kernel, value in members.items() if kernel in launches and hasattr(value, "warmup")]:
-            print(f"{name.partition('._ops.')[2]}: {', '.join(f'{kernel} x {launches[kernel]}' for kernel in own)}")
-    return int(not distances[1] <= 2 * distances[0])
+    optimiser, seconds = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True), []
+    for _ in range(args.steps):
+        began = time.perf_counter()
+        (loss := model(batch, labels=labels).loss).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        last = loss.item()
+        seconds.append(time.perf_counter() - began)
+    print(f"The last loss is {last:.4f}. A step takes {1e3 * statistics.median(seconds):.1f} ms.")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -207,3 +207,17 @@ def test_an_export_replaces_an_earlier_one_and_nothing_else(tmp_path):
     with pytest.raises(UsageError, match=r"b\.py has been edited"):
         write_package(tmp_path, {"README.md": b"3"})
     assert (tmp_path / "README.md").read_text() == "2"
+
+
+def test_hugging_faces_kernels_loads_its_format(exported, monkeypatch):
+    monkeypatch.chdir(exported[0].parent)
+    for op in "add", "add-in.place":
+        assert main(["export", "hub", "--name", "my_ops", "--format", "kernels", "--config", *CONFIG, f"ops={op}"]) == 0
+    script = """
+    import kernels, pathlib, torch
+    ops = kernels.get_local_kernel(pathlib.Path("hub"))
+    ops.use("kernels")
+    x = torch.randn(128)
+    assert ops.add(x, x).equal(2 * x) and ops.stats()["add"]["kernel"] == 1 and len(ops.stats()) == 2
+    """
+    run_without_kernelmill("nowhere", script, TRITON_INTERPRET="1")

@@ -125,3 +125,16 @@ def test_without_cupti_every_figure_is_labelled_and_cupti_can_be_demanded(cards,
     assert {name: time["timer"] for name, time in times.items()} == dict.fromkeys(["v1", "eager", "compile"], "events")
     assert f"{workload['versions_us']['v1']:.1f} (events)" in workspace.report("triton_add_log.md")
     assert "timer=cupti, but CUPTI gave 0" in workspace.run("timer=cupti", flags=["--retries", "0"], succeeds=False)
+
+
+def test_a_workload_is_timed_in_its_layouts(cards, tmp_path):
+    spec = edited(ADD_SPEC, "[N]", "[2, N]", ", bfloat16", "", "dtype: float32}", "layouts: {y: transposed}}")
+    slower_if_transposed = edited(
+        reading_again("1 * y_step"), "n, BLOCK: ", "n, y_step, BLOCK: ", "n, BLOCK=", "n, step, BLOCK="
+    )
+    kernel = edited(slower_if_transposed, "    x, y = x.cont", "    step = int(y.stride(1) == 2)\n    x, y = x.cont")
+    cards.set()
+    workspace = Workspace(tmp_path, StandIns.LABEL).add("add", spec, {"v1": kernel})
+    (workload,) = workspace.check("add", "v1")["workloads"]
+    assert workload["workload"] == "N=3000 float32, y transposed"
+    assert workload["us"] == pytest.approx(4 * 6000 * 4 / 500 + 1, rel=0.02)  # with its fourth pass

@@ -36,14 +36,17 @@ class Made(Model):
 
 
 def init(directory: Path) -> None:
-    """Adds the example op, the schema and AGENTS.md to `directory`, which is made if need be.
-
-    Overwrites nothing but an older schema. The example comes last and whole, so a failed attempt can be repeated.
-    """
+    """The example comes last and whole, so a failed attempt can be repeated."""
     example = directory / SPECS / EXAMPLE_OP.name
     if example.exists():
         raise UsageError(f"{example} exists, so this is a workspace already: use `kernelmill run` there")
-    files = with_schema(_files_in(EXAMPLE_OP), directory)
+    files = with_schema(files_in(EXAMPLE_OP), directory)
+    furnish(directory)
+    write_folder(example, files)
+
+
+def furnish(directory: Path) -> None:
+    """Adds AGENTS.md and the lines of .gitignore that are missing."""
     if not (directory / AGENTS).exists():
         write_atomically(directory / AGENTS, _read(KNOWLEDGE / AGENTS))
     ignore = (directory / ".gitignore").resolve()
@@ -51,14 +54,13 @@ def init(directory: Path) -> None:
     added = [pattern + b"\n" for pattern in map(str.encode, _IGNORED) if pattern not in present.splitlines()]
     if added:
         write_atomically(ignore, b"".join([present, b"\n" if present and not present.endswith(b"\n") else b"", *added]))
-    _write_folder(example, files)
 
 
 def add_slurm_profile(directory: Path) -> Path:
     profile = directory / "profiles" / SLURM_PROFILE.name
     if profile.exists():
         raise UsageError(f"{profile} exists: move it away to get a new copy")
-    _write_folder(profile, _files_in(SLURM_PROFILE))
+    write_folder(profile, files_in(SLURM_PROFILE))
     return profile
 
 
@@ -156,14 +158,14 @@ def _demand_vacancy(op: str) -> None:
 
 def _make(op: str, files: Mapping[str, str], kernel: str | None, notes: Sequence[str]) -> Made:
     folder, files = folder_of(op), {**with_schema(files), **({"v1.py": kernel} if kernel else {})}
-    _write_folder(folder, files)
+    write_folder(folder, files)
     if is_edited(Path(SCHEMA_FILE)):
         notes = [*notes, f"{SCHEMA_FILE} has been edited, so it stays as it is. Delete it to get the current schema."]
     made = [folder / name for name in files]
     return Made(op=op, files=made, kernel=made[-1] if kernel else None, notes=list(notes))
 
 
-def _write_folder(folder: Path, files: Mapping[str, str]) -> None:
+def write_folder(folder: Path, files: Mapping[str, str]) -> None:
     """It appears whole or not at all, so a run beside this never sees half an op."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
@@ -172,7 +174,7 @@ def _write_folder(folder: Path, files: Mapping[str, str]) -> None:
         Path(scratch, folder.name).rename(folder)
 
 
-def _files_in(folder: Path) -> dict[str, str]:
+def files_in(folder: Path) -> dict[str, str]:
     return {path.name: _read(path) for path in folder.iterdir() if path.is_file()}
 
 

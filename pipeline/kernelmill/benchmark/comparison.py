@@ -163,7 +163,7 @@ class Comparison:
         for turn in itertools.count():
             numbers = list(itertools.islice(self._numbers, 1 + min(_FIRST_ROUND * max(turn, 1), most)))
             series = harness.exchange.stage_series(
-                {n: harness.reference.inputs(self._seeded(case, n)) for n in numbers}
+                {n: harness.reference.inputs(self._seeded(case, n)) for n in numbers}, case.layouts
             )
             for lane in lanes[:: (-1) ** turn]:  # forwards, then backwards: a drift of the clocks favours nobody
                 with _blaming(lane.contender), harness.naming(case, "timed"):

@@ -27,5 +27,9 @@ def sizes(axes: Mapping[str, object]) -> str:
     return " ".join(f"{name}={value}" for name, value in axes.items())
 
 
+def workload(axes: Mapping[str, object], dtype: str, layouts: Mapping[str, str]) -> str:
+    return f"{sizes(axes)} {dtype}".strip() + "".join(f", {name} {layout}" for name, layout in layouts.items())
+
+
 def workload_in_words(case: Case) -> str:
-    return f"{sizes(case.sizes)} {case.dtype}".strip() + ", with backward" * bool(case.backward)
+    return workload(case.sizes, case.dtype, case.layouts) + ", with backward" * bool(case.backward)

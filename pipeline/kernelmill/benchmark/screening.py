@@ -34,9 +34,9 @@ class Screening:
         numbers = range(max(min(_CALLS, room), 2))
         with self._using(config) as worker:
             with harness.naming(case, "timed"):
-                staging = harness.exchange.stage(drawn.inputs, {}, [])
+                staging = harness.exchange.stage(drawn.inputs, case.layouts, [])
                 worker.ask(staging.request("rehearse"))
-                found = worker.time(harness.exchange.stage_series(dict.fromkeys(numbers, drawn.inputs)))
+                found = worker.time(harness.exchange.stage_series(dict.fromkeys(numbers, drawn.inputs), case.layouts))
             Validator(harness, worker).judge_timed(drawn, numbers[-1])
         return statistics.median(found.samples_us[1:])
 

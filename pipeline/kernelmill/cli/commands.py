@@ -18,6 +18,8 @@ from kernelmill.authoring.checking import next_step
 from kernelmill.authoring.diff import compare_versions
 from kernelmill.authoring.versions import folder_of
 from kernelmill.authoring.workbench import Workbench
+from kernelmill.capture import adoption, ranking
+from kernelmill.capture.command import capture
 from kernelmill.cli.check import check
 from kernelmill.cli.outcome import FAILED, REJECTED, Outcome, show_progress
 from kernelmill.errors import UsageError
@@ -113,6 +115,13 @@ def _made(made: scaffold.Made) -> Outcome:
     return Outcome("\n".join(lines), made.model_dump(mode="json"))
 
 
+def _capture(args: Namespace) -> Outcome:
+    rows, changes = capture(args.script, args.config, keeps_stdout=not args.json)
+    lines = [ranking.in_words(rows), "", *adoption.in_words(changes)]
+    lines.append("Next: kernelmill run && kernelmill export build/winners")
+    return Outcome("\n".join(lines), {"rows": [row.as_data() for row in rows], **vars(changes)})
+
+
 def _diff(args: Namespace) -> Outcome:
     demand_workspace()
     if not folder_of(args.op).is_dir():
@@ -123,7 +132,8 @@ def _diff(args: Namespace) -> Outcome:
 
 def _export(args: Namespace) -> Outcome:
     demand_workspace()
-    done = export(Workbench(args.config, show_progress), args.directory, args.name, unfinished=args.unfinished)
+    bench, for_kernels = Workbench(args.config, show_progress), args.format == "kernels"
+    done = export(bench, args.directory, args.name, unfinished=args.unfinished, for_kernels=for_kernels)
     package, folder = done.package, shlex.quote(str(args.directory.absolute()))
     lines = [f"{package.name}.{package.signature(op)}" for op in package.ops]
     lines += [f"{op} also needs {', '.join(more)}." for op in package.ops if (more := package.other_imports(op))]
@@ -139,7 +149,8 @@ def _export(args: Namespace) -> Outcome:
         lines.append(f"Warning: the timing of {', '.join(noisy)} was noisy, so the ranking may change.")
     if done.platform and done.platform.kind != "cuda":
         lines.append(f'These kernels have not run on a GPU, so calls go to torch until {package.name}.use("kernels").')
-    lines.append(f"Next: pip install {folder}")
+    loading = f"{package.name} = kernels.get_local_kernel(Path({str(args.directory.absolute())!r}))"
+    lines.append(f"Next: {loading}" if for_kernels else f"Next: pip install {folder}")
     data = {"package": package.name, "ops": package.functions, "left_out": left_out, "runs_torch": by_torch}
     return Outcome(
         "\n".join(lines),
@@ -209,6 +220,7 @@ COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
     "init": _init,
     "new": _new,
     "import": _import,
+    "capture": _capture,
     "check": check,
     "gate": _gate,
     "run": _run,

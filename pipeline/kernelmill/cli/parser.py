@@ -36,6 +36,13 @@ def make_parser() -> argparse.ArgumentParser:
     importing.add_argument("--op", help="default: from the problem's file name")
     importing.add_argument("--eval", action="store_true", help="put the model in eval mode; KernelBench does not")
 
+    command(
+        "capture",
+        "run a script, show which ops take its time, and add them to the workspace at its shapes",
+        settings=True,
+        usage="kernelmill capture [--json] [--config NAME=VALUE ...] -- COMMAND",
+    ).add_argument("script", nargs="*", metavar="COMMAND", help="such as: python train.py --steps 3")
+
     check = command("check", "judge and time one kernel; exits with 3 if it does not pass", settings=True)
     check.add_argument("file", type=Path, help="a kernel file; or specs/OP/NAME, for a version that is an entry")
     check.add_argument("--quick", action="store_true", help="try small cases only; this never records a pass")
@@ -71,6 +78,9 @@ def make_parser() -> argparse.ArgumentParser:
     export = command("export", "write the winners as an installable package of torch operators", settings=True)
     export.add_argument("directory", type=Path)
     export.add_argument("--name", help="the package's; default: the folder's")
+    export.add_argument(
+        "--format", choices=["pip", "kernels"], default="pip", help="kernels: for Hugging Face's package of that name"
+    )
     export.add_argument("--unfinished", action="store_true", help="also take ops with fewer than three versions")
 
     command("status", "show each op's state and its next step", settings=True).add_argument(

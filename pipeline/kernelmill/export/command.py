@@ -37,7 +37,9 @@ class Exported:
     rejected: list[str]  # those of them whose exported code did not pass
 
 
-def export(bench: Workbench, folder: Path, name: str | None = None, *, unfinished: bool = False) -> Exported:
+def export(
+    bench: Workbench, folder: Path, name: str | None = None, *, unfinished: bool = False, for_kernels: bool = False
+) -> Exported:
     """Raises UsageError, and writes nothing there, if the package would have no function."""
     name = _checked(name or re.sub(r"[-. ]", "_", folder.resolve().name))
     check_room(folder, {})
@@ -61,13 +63,14 @@ def export(bench: Workbench, folder: Path, name: str | None = None, *, unfinishe
     _demand_some([*ops, *earlier], why_not, bench)
     platform = EnvironmentRecord.read(plan.environment).platform if ops else None
     package = Package(name, ops, platform, earlier)
-    check_room(folder, package.files())
+    files_of = Package.files_for_kernels if for_kernels else Package.files
+    check_room(folder, files_of(package))
     found = _try_all(package, bench) if ops else {}
     failed = {op: record for op, record in found.items() if isinstance(record, ValidateRecord)}
     why_not |= {op: f"its exported code is {record.outcome}: {record.reason}" for op, record in failed.items()}
     package = Package(name, {op: own for op, own in found.items() if isinstance(own, Selection)}, platform, earlier)
     _demand_some(package.functions, why_not, bench)
-    write_package(folder, package.files())
+    write_package(folder, files_of(package))
     return Exported(package, platform, why_not, list(failed))
 
 

@@ -1,6 +1,9 @@
 """The files of an exported package."""
 
 import ast
+import base64
+import hashlib
+import json
 import sys
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -12,7 +15,7 @@ from kernelmill.execution.process.imports import FOLDERS
 from kernelmill.export.destination import Files
 from kernelmill.export.helpers import FOLDER, helpers_of, names_of, relocated, requirement_for
 from kernelmill.export.interface import Parameter, identifier, key_of, parameters_of, result_of, schema_of, signature_of
-from kernelmill.export.retired import Retired
+from kernelmill.export.retired import KERNELS_BUILD, Retired
 from kernelmill.export.selection import Selection
 from kernelmill.files import digest
 from kernelmill.records.environment import Platform
@@ -67,7 +70,24 @@ class Package:
     def files(self) -> Files:
         code = self.code()
         project = self._render("pyproject.toml", stamp=digest(*code, *code.values()))
-        return code | {"pyproject.toml": project, "README.md": self._render("README.md")}
+        return code | {"pyproject.toml": project, "README.md": self._render("README.md", for_kernels=False)}
+
+    def files_for_kernels(self) -> Files:
+        """For Hugging Face's `kernels`, which imports the package under its `id`, so the code is the same."""
+        code = self.code()
+        hashes = {path: base64.b64encode(hashlib.sha256(content).digest()).decode() for path, content in code.items()}
+        metadata = {
+            "name": self.name.lower().replace("_", "-").ljust(2, "0"),
+            "id": self.name,
+            "version": 1,
+            "license": "unknown",
+            "python-depends": [],
+            "backend": {"type": "cuda"},
+            "digest": {"algorithm": "sha256", "files": {path.partition("/")[2]: own for path, own in hashes.items()}},
+        }
+        files = {f"{KERNELS_BUILD}/{path.partition('/')[2]}": content for path, content in code.items()}
+        files[f"{KERNELS_BUILD}/metadata.json"] = json.dumps(metadata, indent=1).encode()
+        return files | {"README.md": self._render("README.md", for_kernels=True)}
 
     def as_version(self, op: str, folder: Path, contenders: Sequence[Mapping[str, Any]] = ()) -> bytes:
         """A kernel file that calls the op of the package in `folder`: to be judged, or with `contenders` timed."""

@@ -9,6 +9,7 @@ from kernelmill.export.destination import written_earlier
 from kernelmill.export.helpers import FOLDER
 from kernelmill.spec.model import REFERENCE_FILE
 
+KERNELS_BUILD = "build/torch-universal"  # where the package lies in a repository for `kernels`
 _ROUTES = re.compile(rb"^(    (?:training_)?routes=\[\n).*?^(    \],\n)", re.MULTILINE | re.DOTALL)
 
 
@@ -24,7 +25,9 @@ def earlier_ops(folder: Path, package: str) -> dict[str, Retired]:
     """By op, each as it would be without its kernels. The files must have been checked for edits."""
     found, written = {}, written_earlier(folder)
     for name in written:
-        if (known := re.fullmatch(rf"{package}/_ops/(\w+)/__init__\.py", name)) and (path := folder / name).exists():
+        if (known := re.fullmatch(rf"(?:{package}|{KERNELS_BUILD})/_ops/(\w+)/__init__\.py", name)) and (
+            path := folder / name
+        ).exists():
             source, reference = path.read_bytes(), path.with_name(REFERENCE_FILE)
             files = {path.name: _ROUTES.sub(rb"\1\2", source)}
             files |= {reference.name: reference.read_bytes()} if reference.exists() else {}

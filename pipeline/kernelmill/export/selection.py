@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernelmill.benchmark.phrases import sizes as sizes_in_words
+from kernelmill.benchmark.phrases import workload_in_words
 from kernelmill.benchmark.ranking import front_among
 from kernelmill.errors import UsageError
 from kernelmill.execution.cuda_cpp import needs_more_than_triton
@@ -19,6 +19,7 @@ from kernelmill.spec.binding import BATCH
 from kernelmill.spec.case import Case
 from kernelmill.spec.expression import names_in
 from kernelmill.spec.inputs import Choice, FloatRange
+from kernelmill.verify.cases.layouts import DENSE, place
 
 Route = dict[str, Any]  # the fields of runtime.routes.Route
 
@@ -55,19 +56,20 @@ class Selection:
         return sorted({_code_of(route): at for at, route in reversed(routes)}.values())
 
     def features_at(self, case: Case, strides: Mapping[str, Sequence[int]] | None = None) -> Features:
-        """As the exported code finds them in a call. Without `strides` the inputs are contiguous."""
+        """As the exported code finds them in a call. Without `strides` the inputs lie as the case says."""
         spec = self.results.plan.spec
         shapes, declared = spec.shapes(case), [tensor.shape for tensor in spec.tensors.values()]
         told = {name for shape in declared for extent in shape if extent != BATCH for name in names_in(extent)}
         sizes = {axis: size for axis, size in case.axes.items() if axis in told}
         sizes |= {BATCH: math.prod(case.batch)} if spec.batched else {}
         choices = [name for name, given in spec.varying.items() if isinstance(given, Choice) and given.levels[1:]]
+        if strides is None:
+            strides = {
+                name: place(tensor, shapes[name], case.layouts.get(name, DENSE)).strides
+                for name, tensor in spec.tensors.items()
+            }
         layouts = {
-            name: "contiguous"
-            if strides is None
-            else layout_of(shapes[name], strides[name])
-            if name in strides
-            else "absent"
+            name: layout_of(shapes[name], strides[name]) if name in strides else "absent"
             for name, tensor in spec.tensors.items()
             if tensor.layout in ("any", "rows")
         }
@@ -81,7 +83,7 @@ class Selection:
                 regions = self.regions.get((training, False))
                 at = regions.route_for(self.features_at(case)) if regions else None
                 runs = _in_words(routes[at]) if isinstance(at, int) else "torch"
-                name = f"{sizes_in_words(case.sizes)} {case.dtype}{', with gradients' * training}"
+                name = workload_in_words(case) + ", with gradients" * training
                 found[name] = "a kernel" if self.is_seeded and not self.needs_torchs_numbers else runs
         return found
 

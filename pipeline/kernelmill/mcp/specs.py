@@ -100,7 +100,7 @@ class OpSpec:
     def _write(self, files: Files, origin: str, source: str | None, examples: list[str]) -> Arrangement:
         write_spec(self._folder, with_schema(files))
         snapshot = self._bench.results(self._op).plan.snapshot
-        timed = "; ".join(f"{phrases.sizes(case.sizes)} {case.dtype}" for case in snapshot.spec.workload_cases)
+        timed = "; ".join(phrases.workload_in_words(case) for case in snapshot.spec.workload_cases)
         news = (
             f"Wrote {spec_file(self._folder)} from {origin}: {wording.signature(snapshot.spec)}, "
             f"in {', '.join(snapshot.spec.dtypes)}. It is ranked at {timed}."

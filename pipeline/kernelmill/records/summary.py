@@ -47,6 +47,7 @@ class TimeSummary(Spread):
 class WorkloadSummary(Model):
     axes: dict[str, JsonValue]
     dtype: str
+    layouts: dict[str, str] = {}  # by input; left out: dense
     weight: float
     best: str | None = None
     tied: list[str] = []  # with `best`

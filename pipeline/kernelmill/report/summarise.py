@@ -103,6 +103,7 @@ def _workload(results: OpResults, index: int, best: str | None) -> WorkloadSumma
     return WorkloadSummary(
         axes=case.sizes,
         dtype=case.dtype,
+        layouts=case.layouts,
         weight=spec.workloads[index].weight,
         best=winner or None,
         tied=tied,

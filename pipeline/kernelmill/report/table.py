@@ -36,7 +36,11 @@ def results_csv(summary: Summary) -> str:
 
 
 def _rows(op: OpSummary, workload: WorkloadSummary) -> Iterator[dict[str, Any]]:
-    common = {"workload": sizes(workload.axes), "dtype": workload.dtype, "floor_us": workload.floor_us}
+    common = {
+        "workload": sizes(workload.axes | workload.layouts),
+        "dtype": workload.dtype,
+        "floor_us": workload.floor_us,
+    }
     common |= {f"axis:{name}": value for name, value in workload.axes.items()}  # type: ignore[misc]
     for name, version in op.versions.items():
         yield {

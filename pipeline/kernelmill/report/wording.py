@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+from kernelmill.benchmark import phrases
 from kernelmill.benchmark.phrases import counted, micros, sizes
 from kernelmill.records.environment import Platform
 from kernelmill.records.measurement import CompiledKernel, Precision, Sensors, Timing
@@ -50,7 +51,7 @@ def fenced(content: str, language: str = "text") -> str:
 
 
 def workload(entry: WorkloadSummary) -> str:
-    return f"{sizes(entry.axes)} {entry.dtype}".strip()
+    return phrases.workload(entry.axes, entry.dtype, entry.layouts)
 
 
 def workloads(op: OpSummary) -> list[str]:

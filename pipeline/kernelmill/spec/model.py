@@ -42,6 +42,9 @@ from kernelmill.spec.words import fix_for_key, whole
 REFERENCE_FILE = "reference.py"
 BUILT_IN_BASELINES = ("eager", "compile")
 
+LAYOUTS = "layouts"  # a workload's key, unless an axis or a scalar has that name
+WORKLOAD_LAYOUTS = {"sliced": 2, "transposed": 2, "permuted": 3}  # with the fewest dimensions of each
+
 Place = tuple[str | int, ...]
 
 
@@ -109,7 +112,7 @@ class Axis(Model):
 
 
 class Workload(Model):
-    """What gets timed. Its other keys are axes and scalar choices, which the spec checks.
+    """What gets timed. Its other keys are axes, scalar choices and `layouts`, which the spec checks.
 
     As written, a key may hold a list to sweep. The spec replaces such a workload by those that it stands for.
     """
@@ -294,7 +297,26 @@ class Spec(Model):
             dtype=workload.dtype or self.dtypes[0],
             scalars={name: workload.named.get(name, given.levels[0]) for name, given in self.varying.items()},
             batch=workload.named.get(BATCH, []),
+            layouts={} if LAYOUTS in (*self.limits, *self.inputs) else workload.named.get(LAYOUTS, {}),
         )
+
+    def takes_layout(self, name: str, layout: str) -> bool:
+        """Whether a workload may give it to that input."""
+        tensor = self.tensors[name]
+        is_free = tensor.layout == "any" or (tensor.layout == "rows" and layout != "transposed")
+        return is_free and len(tensor.shape) >= WORKLOAD_LAYOUTS[layout]
+
+    def _objection_to_layouts(self, given: Any) -> str | None:
+        if not isinstance(given, dict):
+            return f"has layouts = {given!r}: write them by input, as in {{{next(iter(self.tensors))}: transposed}}"
+        for name, layout in given.items():
+            if name not in self.tensors:
+                return f'has a layout for "{name}", but the tensor inputs are {_listed(self.tensors)}'
+            if not isinstance(layout, str) or layout not in WORKLOAD_LAYOUTS:
+                return f"has the layout {layout!r}, but the layouts are {_listed(WORKLOAD_LAYOUTS)}"
+            if not self.takes_layout(name, layout):
+                return f"has {name} {layout}, which that input's `layout` or its number of dimensions rules out"
+        return None
 
     def _stray_names(self) -> Iterator[Inconsistent]:
         if not self.tensors:
@@ -352,6 +374,9 @@ class Spec(Model):
                     raise Inconsistent(place, f"{subject} has {name} = {value!r}, which is not a whole number")
             elif name in self.scalars and name not in self.varying:
                 raise Inconsistent(place, f'{subject} sets "{name}", which is fixed: make the input a choice')
+            elif name == LAYOUTS and name not in self.inputs:
+                if objection := self._objection_to_layouts(value):
+                    raise Inconsistent(place, f"{subject} {objection}")
             elif name in Spec.model_fields and name != "dtypes" and name not in self.varying:
                 raise Inconsistent(
                     place, f'{subject} has "{name}", which belongs at the top level, with no indentation'
@@ -359,7 +384,7 @@ class Spec(Model):
             elif name == BATCH:
                 raise Inconsistent(place, f'{subject} has "{BATCH}", but no shape begins with that')
             elif name not in self.varying:
-                raise self._no_such_axis(place, subject, name, *self.varying, *Workload.model_fields)
+                raise self._no_such_axis(place, subject, name, *self.varying, *Workload.model_fields, LAYOUTS)
         if missing := [axis for axis in self.limits if axis not in workload.named]:
             raise Inconsistent(("workloads", index), f"{subject} gives no size for {_listed(missing)}")
 

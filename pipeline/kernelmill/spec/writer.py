@@ -35,13 +35,13 @@ def as_yaml(content: Mapping[str, Any]) -> str:
     lines = []
     for key, value in content.items():
         if isinstance(value, dict) and value:
-            lines += [f"{key}:", *(f"  {_inline(name)}: {_inline(entry)}" for name, entry in value.items())]
+            lines += [f"{key}:", *(f"  {inline(name)}: {inline(entry)}" for name, entry in value.items())]
         elif key == "workloads":
-            lines += [f"{key}:", *(f"  - {_inline(entry)}" for entry in value)]
+            lines += [f"{key}:", *(f"  - {inline(entry)}" for entry in value)]
         else:
-            lines.append(f"{key}: {_inline(value)}")
+            lines.append(f"{key}: {inline(value)}")
     return "\n".join(lines) + "\n"
 
 
-def _inline(value: Any) -> str:
+def inline(value: Any) -> str:
     return str(yaml.dump([value], Dumper=_Dumper, default_flow_style=True, sort_keys=False, width=2**30).strip()[1:-1])

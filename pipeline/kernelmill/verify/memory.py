@@ -84,9 +84,9 @@ class Exchange:
         self._device.synchronize()
         return Staging(shared, staging.arguments, staging.results, staging.size)
 
-    def stage_series(self, calls: dict[int, Inputs]) -> Series:
+    def stage_series(self, calls: dict[int, Inputs], layouts: dict[str, str]) -> Series:
         """Leaves room at the start for one call's inputs, and lays every call's values out after it."""
-        stagings = {number: lay_out(self._spec, inputs, {}, []) for number, inputs in calls.items()}
+        stagings = {number: lay_out(self._spec, inputs, layouts, []) for number, inputs in calls.items()}
         step = max(staging.size for staging in stagings.values())
         size = step * (len(calls) + 1)
         shared = self._reserve(size, max(size, int(self._device.budget.timed_bytes)))  # at once, for all later rounds

@@ -94,7 +94,7 @@ class Validator:
     def judge_timed(self, drawn: DrawnCase, number: int) -> None:
         """Judges what the timed call of that number returned."""
         with self._naming(drawn, "timed"):
-            self._verify(drawn, self._ask(drawn.inputs, drawn.outline, {}, timed=number))
+            self._verify(drawn, self._ask(drawn.inputs, drawn.outline, drawn.case.layouts, timed=number))
 
     def _naming(
         self, drawn: DrawnCase, circumstance: str | None = None, variant: str | None = None

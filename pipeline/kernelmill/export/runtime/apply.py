@@ -46,7 +46,7 @@ def apply(model: nn.Module, ops: Ops) -> Report:
         raise TypeError(f"apply takes a torch.nn.Module, not {type(model).__name__}")
     report, known, fused = Report(model), dict[Any, Swap | str](), dict[nn.Module, str]()
     for name, module in model.named_modules():
-        found = swap_of(module) or fused.get(module) or _recognise(module, ops, known)
+        found = swap_of(module) or fused.get(module) or recognise(module, ops, known)
         if isinstance(found, Swap):
             if not swap_of(module):
                 found.attach(module)
@@ -64,7 +64,7 @@ def undo(model: nn.Module) -> None:
             swap.detach(module)
 
 
-def _recognise(module: nn.Module, ops: Ops, known: dict[Any, Swap | str]) -> Swap | str:
+def recognise(module: nn.Module, ops: Ops, known: dict[Any, Swap | str]) -> Swap | str:
     """Or why not; nothing for a module that only holds others."""
     with _probing():
         if not module._modules:
@@ -78,9 +78,9 @@ def _recognise(module: nn.Module, ops: Ops, known: dict[Any, Swap | str]) -> Swa
                 except Unlike as why:
                     known[key] = str(why)
             return known[key]
-        for recognise in recognise_rotary, recognise_gated:
+        for attempt in recognise_rotary, recognise_gated:
             with contextlib.suppress(Unlike):
-                return recognise(module, ops)
+                return attempt(module, ops)
         try:
             return recognise_loss(module, ops)
         except Unlike as why:

@@ -67,7 +67,7 @@ def recognise_gated(module: nn.Module, ops: Ops) -> Gated:
         return (inner(gate) if inner else activated.target(gate, **activated.kwargs)) * up
 
     for name, op in ops.items():
-        rules = op.operator.limits.inputs
+        rules = op.limits.inputs
         is_pair = len(rules) == 2 and all(isinstance(rule, TensorRule) and not rule.mutated for rule in rules)
         if is_pair and agree(written_out, op.by_torch, [values := rows(2, 24), normal(*values.shape)]):
             activation = (activated.target, own_class(child), inner.settings) if child and inner else None

@@ -11,7 +11,7 @@ from torch import nn
 
 from kernelmill.export.runtime.autocast import autocast_dtype
 from kernelmill.export.runtime.dispatch import Operator
-from kernelmill.export.runtime.limits import Interval, ScalarRule, TensorRule
+from kernelmill.export.runtime.limits import Interval, Limits, ScalarRule, TensorRule
 from kernelmill.export.runtime.probe import Probe, Settings, Unlike, agree, rows, still_hold
 from kernelmill.export.runtime.swap import Forward, Swap, own_class
 
@@ -20,12 +20,26 @@ _MOST_TRIES = 64
 
 
 class Op(NamedTuple):
+    """What it takes to recognise an op in a module, and to call it there."""
+
     function: Callable[..., Any]
     explain: Callable[..., str]
-    operator: Operator
+    by_torch: Callable[..., Any]  # takes the values in the spec's order
+    limits: Limits
+    parameters: Sequence[str]  # the function's, in that order too
+    defaults: Mapping[str, Any] = {}
+    is_random: bool = False
 
-    def by_torch(self, *values: Any) -> Any:
-        return self.operator.serve_by_torch(self.operator.plan(values), values)[0]
+    @classmethod
+    def of(cls, function: Callable[..., Any], explain: Callable[..., str], operator: Operator) -> "Op":
+        def by_torch(*values: Any) -> Any:
+            return operator.serve_by_torch(operator.plan(values), values)[0]
+
+        inputs = [rule.name for rule in operator.limits.inputs]
+        as_written = sorted(inputs, key=lambda name: name in operator.keywords)
+        names = dict(zip(as_written, function.__code__.co_varnames, strict=False))
+        parameters = [names[name] for name in inputs]
+        return cls(function, explain, by_torch, operator.limits, parameters, operator.defaults, operator.is_random)
 
 
 Ops = Mapping[str, Op]
@@ -38,7 +52,7 @@ class Member(NamedTuple):
 @dataclass(frozen=True)
 class Leaf(Swap):
     function: Callable[..., Any]
-    arguments: tuple[tuple[str, Any], ...]  # by the function's parameters: None for the input, a Member, or (a value,)
+    arguments: tuple[tuple[str, Any], ...]  # in the spec's order: None for the input, a Member, or (a value,)
     settings: Settings
     dtypes: tuple[torch.dtype, ...]
     is_torchs: bool  # then autocast treats it as it does the op's reference
@@ -74,43 +88,39 @@ def recognise_leaf(module: nn.Module, ops: Ops) -> Leaf:
         [x, *probe.members.values()] for x in (rows(2, width), rows(1, 3, width))
     ]  # a `dim` must not pass by luck
     for name, op in ops.items():
-        for arguments in itertools.islice(_bindings(op.operator, probe), _MOST_TRIES):
+        for arguments in itertools.islice(_bindings(op, probe), _MOST_TRIES):
 
             def by_op(x: torch.Tensor, *members: torch.Tensor, op: Op = op, arguments: Any = arguments) -> Any:
                 given = dict(zip(probe.members, members, strict=True))
                 return op.by_torch(x, *(given[a.name] if isinstance(a, Member) else a[0] for a in arguments))
 
             if all(agree(probe, by_op, each) for each in inputs):
-                code = op.function.__code__
-                names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-                rules, by_name = op.operator.limits.inputs, op.operator.keywords
-                order = sorted(range(len(rules)), key=lambda at, r=rules, k=by_name: r[at].name in k)  # type: ignore[misc]
-                bound = tuple(zip(names, ((None, *arguments)[at] for at in order), strict=True))
-                dtypes = tuple(getattr(torch, dtype) for dtype in op.operator.limits.dtypes)
+                bound = tuple(zip(op.parameters, (None, *arguments), strict=True))
+                dtypes = tuple(getattr(torch, dtype) for dtype in op.limits.dtypes)
                 is_torchs = own_class(module).forward.__module__.startswith("torch.nn.")
                 return Leaf(name, op.function, bound, probe.settings, dtypes, is_torchs)
     raise Unlike("no exported op computes the same")
 
 
-def _bindings(operator: Operator, probe: Probe) -> Iterator[tuple[Any, ...]]:
+def _bindings(op: Op, probe: Probe) -> Iterator[tuple[Any, ...]]:
     """For the op's inputs after the first: each of the module's members once, and values for the scalars."""
-    first, *rest = operator.limits.inputs
+    first, *rest = op.limits.inputs
     tensors = [rule for rule in rest if isinstance(rule, TensorRule)]
-    if not isinstance(first, TensorRule) or len(tensors) != len(probe.members) or operator.is_random:
+    if not isinstance(first, TensorRule) or len(tensors) != len(probe.members) or op.is_random:
         return
-    if first.name in operator.keywords or any(rule.mutated for rule in (first, *tensors)):
+    if any(rule.mutated for rule in (first, *tensors)):
         return
-    choices = [_values_for(rule, operator, probe) for rule in rest if isinstance(rule, ScalarRule)]
+    choices = [_values_for(rule, op, probe) for rule in rest if isinstance(rule, ScalarRule)]
     for members, values in itertools.product(itertools.permutations(probe.members), itertools.product(*choices)):
         names, scalars = iter(members), iter(values)
         yield tuple(Member(next(names)) if isinstance(rule, TensorRule) else (next(scalars),) for rule in rest)
 
 
-def _values_for(rule: ScalarRule, operator: Operator, probe: Probe) -> Sequence[Any]:
+def _values_for(rule: ScalarRule, op: Op, probe: Probe) -> Sequence[Any]:
     if not isinstance(rule.allowed, Interval | range):
         return [tuple(each) if isinstance(each, list) else each for each in rule.allowed]
     found = []
-    for value in (*probe.numbers(), operator.defaults.get(rule.name)):
+    for value in (*probe.numbers(), op.defaults.get(rule.name)):
         with contextlib.suppress(TypeError):
             found += [value] * (value is not None and value in rule.allowed)
     return list(dict.fromkeys(found))

@@ -76,7 +76,8 @@ class SpecialCases:
                 axis = str(last[0])
                 longest = max(cases, key=lambda case: case.axes[axis])
                 longer = resized(longest, {axis: longest.axes[axis] + 4})  # a last block of one value has no spread
-                yield self._with(longer if fits(self._spec, longer, self._budget) else longest, {name: "outliers"})
+                is_allowed = longer.axes[axis] <= self._spec.largest(axis) and fits(self._spec, longer, self._budget)
+                yield self._with(longer if is_allowed else longest, {name: "outliers"})
 
     def layouts(self) -> Iterator[Case]:
         """Each on all the inputs that take it, where no size of 1 hides a stride."""

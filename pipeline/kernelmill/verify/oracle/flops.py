@@ -12,6 +12,7 @@ Shape = Sequence[int]
 
 def flop_counter() -> FlopCounterMode:
     names = [f"_scaled_dot_product_{kind}_attention" for kind in ("cudnn", "efficient", "flash")]
+    names.append("_scaled_dot_product_flash_attention_for_cpu")
     formulas: dict[Any, Any] = {getattr(torch.ops.aten, name): _attention for name in names}
     formulas |= {getattr(torch.ops.aten, f"{name}_backward"): _attention_backward for name in names}
     return FlopCounterMode(display=False, custom_mapping=formulas)

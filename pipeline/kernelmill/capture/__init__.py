@@ -1,0 +1,1 @@
+"""Finds the ops that a script spends its time on, and brings them into the workspace."""

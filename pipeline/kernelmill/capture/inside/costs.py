@@ -1,0 +1,87 @@
+"""What one ATen operator costs: its traffic and FLOPs, and on a GPU its time."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from kernelmill.verify.oracle.flops import flop_counter
+
+_FORMULAS = flop_counter().flop_registry
+_FREE = {"_unsafe_view", "empty", "empty_like", "empty_strided", "lift_fresh", "new_empty", "new_empty_strided"}
+_PICKS = {"embedding", "gather", "index", "index_select", "nll_loss_forward", "take"}  # they read what they write
+_SAMPLES = 3  # the first call may load a kernel or choose an algorithm
+_HEAD_START = 400_000  # clocks for which the GPU is kept busy, so that the launch's own time does not count
+
+
+@dataclass
+class Cost:
+    """Of the calls of one operator with one signature."""
+
+    is_on_gpu: bool
+    bytes: int
+    flops: int
+    count: int = 0
+    laps: list[tuple[Any, Any]] = field(default_factory=list)
+
+    def as_data(self) -> dict[str, Any]:
+        us = min((1e3 * start.elapsed_time(end) for start, end in self.laps), default=None)
+        return {"is_on_gpu": self.is_on_gpu, "count": self.count, "bytes": self.bytes, "flops": self.flops, "us": us}
+
+
+class Costs:
+    def __init__(self) -> None:
+        self.known: dict[Any, Cost] = {}
+
+    def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        name = operator.overloadpacket.__name__
+        if operator.is_view or name in _FREE or operator.namespace in ("c10d", "prim", "profiler"):
+            return operator(*args, **kwargs)
+        given = tensors_in((args, kwargs))
+        key = (operator, *((each.shape, each.stride(), each.dtype, each.is_cuda) for each in given))
+        lap, cost = None, self.known.get(key)
+        if any(each.is_cuda for each in given) and not (cost and cost.count >= _SAMPLES):
+            result, lap = _timed(lambda: operator(*args, **kwargs), next(each.device for each in given if each.is_cuda))
+        else:
+            result = operator(*args, **kwargs)
+        if not cost:
+            made = tensors_in(result) or (tensors_in(args[0]) if operator._schema.is_mutable else [])
+            formula = _FORMULAS.get(operator.overloadpacket)
+            cost = self.known[key] = Cost(
+                any(each.is_cuda for each in (*given, *made)),
+                bytes_of(made) + bytes_of(made if name in _PICKS else given),
+                formula(*args, **kwargs, out_val=result) if formula else 0,
+            )
+        cost.count += 1
+        cost.laps += [lap] if lap else []
+        return result
+
+
+def tensors_in(values: Any) -> list[torch.Tensor]:
+    """Those that have plain sizes and strides, and memory."""
+    tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    return [each for each in tensors if each.layout == torch.strided and not (each.is_nested or each.is_meta)]
+
+
+def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
+    """What a broadcast repeats counts once."""
+    total = 0
+    for tensor in tensors:
+        repeats = [size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size and not stride]
+        total += tensor.numel() * tensor.itemsize // torch.Size(repeats).numel()
+    return total
+
+
+def _timed(call: Callable[[], Any], device: torch.device) -> tuple[Any, tuple[Any, Any] | None]:
+    with torch.cuda.device(device):
+        if torch.cuda.is_current_stream_capturing():
+            return call(), None
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(_HEAD_START)
+        start.record()
+        result = call()
+        end.record()
+        end.synchronize()
+    return result, (start, end)

@@ -1,0 +1,332 @@
+"""Charges each ATen operator of a script to the op, the module or the function that it is part of.
+
+A step of a backward pass is charged to whatever made its autograd node. Modules are recognised as `apply` does it, so
+the workloads are those of the calls that an export will get.
+"""
+
+import atexit
+import contextlib
+import inspect
+import json
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from kernelmill.capture.inside.costs import Costs, bytes_of, tensors_in
+from kernelmill.capture.inside.functions import READERS, UNDER_AUTOCAST
+from kernelmill.capture.inside.references import as_reference, ops_from
+from kernelmill.export.runtime.apply import recognise, undo
+from kernelmill.export.runtime.autocast import autocast_dtype
+from kernelmill.export.runtime.gated import Gated
+from kernelmill.export.runtime.leaves import Leaf, Member, Ops
+from kernelmill.export.runtime.loss import CausalLoss
+from kernelmill.export.runtime.rotary import Rotary
+from kernelmill.export.runtime.swap import Swap
+
+
+@dataclass
+class _Unit:
+    """The calls of one op, module or function with one signature. `facts` are those of `capture.found.Unit`."""
+
+    facts: dict[str, Any]
+    calls: int = 0
+    least_bytes: list[int] = field(default_factory=lambda: [0, 0])  # over all calls, forward and backward
+    costs: tuple[Costs, Costs] = field(default_factory=lambda: (Costs(), Costs()))
+
+
+@dataclass
+class _Frame:
+    unit: _Unit
+    module: nn.Module | None = None
+    found: Swap | str | None = None
+    is_whole: bool = False  # all that it calls is part of it
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.frames: list[_Frame] = []
+        self.is_paused = False
+
+
+class _Recorder:
+    def __init__(self, ops: Ops) -> None:
+        self._ops, self._thread = ops, _Thread()
+        self._units: dict[Any, _Unit] = {}
+        self._known: dict[Any, Swap | str] = {}
+        self._found: WeakKeyDictionary[nn.Module, Swap | str] = WeakKeyDictionary()
+
+    def as_data(self) -> list[dict[str, Any]]:
+        return [
+            unit.facts
+            | {"calls": unit.calls, "least_bytes": unit.least_bytes}
+            | {"costs": [[cost.as_data() for cost in own.known.values()] for own in unit.costs]}
+            for unit in self._units.values()
+        ]
+
+    def call_operator(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        node: Any = torch._C._current_autograd_node()
+        frames = self._thread.frames
+        if self._thread.is_paused or not (self._units and (frames or node)):
+            return operator(*args, **kwargs)
+        unit = frames[-1].unit if frames else node.metadata.get(self) or self._unit("gradients' sums", "other", {})
+        return unit.costs[node is not None].run(operator, args, kwargs)
+
+    def call_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        frames = self._thread.frames
+        if self._thread.is_paused or getattr(function, "__name__", "") in ("__get__", "backward", "grad"):
+            return function(*args, **kwargs)
+        if function in READERS and not (frames and frames[-1].is_whole):
+            op, read = READERS[function]
+            values = None
+            with self._pausing(), contextlib.suppress(TypeError, AttributeError):  # then torch will say what is wrong
+                values = read(*args, **kwargs)
+            if values:
+                return self._whole(op, values, lambda: function(*args, **kwargs))
+            if op == "attention":
+                return self._whole(
+                    "attention with a mask, dropout or scale", {}, lambda: function(*args, **kwargs), args
+                )
+        if frames or not self._units:  # what comes before the first module or op only makes the model
+            return self._labelled(function(*args, **kwargs))
+        with self._within(_Frame(self._unit("outside any module", "other", {}))):
+            return self._labelled(function(*args, **kwargs))
+
+    def call_module(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        frames = self._thread.frames
+        parent = frames[-1] if frames else None
+        if self._thread.is_paused or (parent and parent.is_whole):
+            return call(module, *args, **kwargs)
+        found = self._recognised(module)
+
+        def run() -> Any:
+            return call(module, *args, **kwargs)
+
+        if isinstance(found, Leaf) and len(args) == 1 and isinstance(args[0], torch.Tensor):
+            return self._whole(found.op, _values_of(found, module, args[0]), run, casts=found.is_torchs)
+        if parent and isinstance(parent.found, CausalLoss) and module is parent.module.get_output_embeddings():  # type: ignore[union-attr, operator]
+            values = {"x": args[0], "weight": module.weight, "target": _targets_for(args[0]), "reduction": "mean"}
+            parent.unit, parent.is_whole = self._op(parent.found.op, values), True
+            self._count(parent.unit, values, None)
+            return run()
+        if parent and isinstance(parent.found, Gated) and _child_named(parent, module) not in parent.found.projections:
+            with self._within(_Frame(parent.unit, is_whole=True)):
+                return run()
+        is_training = torch.is_grad_enabled() and kwargs.get("labels") is not None
+        frame = _Frame(self._own_steps(module, args, kwargs), module, found)
+        frame.found = None if isinstance(found, CausalLoss) and not is_training else found
+        with self._within(frame), self._turning(frame):
+            result = self._labelled(run())
+        if frame.unit.facts["kind"] == "module":
+            self._count(frame.unit, (args, kwargs, list(module.parameters(recurse=False))), result)
+        if parent and isinstance(parent.found, Gated) and _child_named(parent, module) == parent.found.projections[0]:
+            values = dict.fromkeys(self._ops[parent.found.op].parameters, result)
+            parent.unit = self._op(parent.found.op, values)
+            self._count(parent.unit, values, result)
+        return result
+
+    def begin_step(self, optimiser: torch.optim.Optimizer, *_: Any) -> None:
+        self._thread.frames.append(_Frame(unit := self._unit(f"{type(optimiser).__name__}'s step", "other", {})))
+        unit.calls += 1
+
+    def end_step(self, *_: Any) -> None:
+        self._thread.frames.pop()
+
+    def _recognised(self, module: nn.Module) -> Swap | str:
+        if module not in self._found:
+            undo(module)  # the script may call `apply` already
+            # A checkpoint would count the tensors that the probe saves.
+            with self._pausing(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda kept: kept):
+                self._found[module] = recognise(module, self._ops, self._known)
+        return self._found[module]
+
+    def _whole(
+        self, name: str, values: Mapping[str, Any], run: Callable[[], Any], given: Any = (), *, casts: bool = True
+    ) -> Any:
+        """Without `values`, it is no op of the library's, and takes `given`."""
+        unit = self._op(name, values, casts=casts) if values else self._unit(name, "other", _numbered(given))
+        with self._within(_Frame(unit, is_whole=True)):
+            result = self._labelled(run())
+        self._count(unit, values or given, result)
+        return result
+
+    @contextlib.contextmanager
+    def _turning(self, frame: _Frame) -> Iterator[None]:
+        """The rotary function is a global of the module's file."""
+        if not isinstance(found := frame.found, Rotary):
+            yield
+            return
+        names = inspect.unwrap(type(frame.module).forward).__globals__  # type: ignore[union-attr]
+        own = names[found.name]
+
+        def turn(*args: Any, **kwargs: Any) -> Any:
+            if kwargs or [getattr(each, "ndim", 0) for each in args] != [4, 4, 3, 3]:
+                return own(*args, **kwargs)
+            with self._pausing():
+                values = [args[0].transpose(1, 2), args[1].transpose(1, 2), *args[2:]]
+            named = dict(zip(self._ops[found.op].parameters, values, strict=True))
+            return self._whole(found.op, named, lambda: own(*args))
+
+        names[found.name] = turn
+        try:
+            yield
+        finally:
+            names[found.name] = own
+
+    def _op(self, name: str, values: Mapping[str, Any], *, casts: bool = True) -> _Unit:
+        first = tensors_in(values)[:1]
+        dtype = autocast_dtype(first[0].device) if first and casts and name in UNDER_AUTOCAST else None
+        return self._unit(name, "op", values, torch.float32 if dtype and UNDER_AUTOCAST[name] else dtype)
+
+    def _own_steps(self, module: nn.Module, args: Any, kwargs: Any) -> _Unit:
+        unit = self._unit(type(module).__name__, "module", _numbered((args, kwargs)))
+        if "has_children" not in unit.facts:
+            unit.facts["has_children"] = bool(module._modules)
+            with self._pausing():
+                unit.facts |= _as_op(module, args, kwargs)
+        return unit
+
+    def _unit(self, name: str, kind: str, values: Mapping[str, Any], dtype: torch.dtype | None = None) -> _Unit:
+        with torch._C.DisableTorchFunction():
+            described = {name: _described(value, dtype) for name, value in values.items()}
+        key = name, kind, repr(described)
+        return self._units.get(key) or self._units.setdefault(
+            key, _Unit({"name": name, "kind": kind, "values": described})
+        )
+
+    def _count(self, unit: _Unit, given: Any, result: Any) -> None:
+        """A checkpoint's second call is part of the backward pass."""
+        if torch._C._current_autograd_node() is None:
+            with torch._C.DisableTorchFunction():
+                inputs, outputs = tensors_in(given), tensors_in(result)
+                moved, trained = bytes_of([*inputs, *outputs]), bytes_of(each for each in inputs if each.requires_grad)
+            unit.calls += 1
+            unit.least_bytes[0] += moved
+            unit.least_bytes[1] += moved + trained
+
+    def _labelled(self, result: Any) -> Any:
+        if frames := self._thread.frames:
+            with torch._C.DisableTorchFunction():
+                nodes: list[Any] = [each.grad_fn for each in tensors_in(result)] if torch.is_grad_enabled() else []
+            while nodes:
+                if (node := nodes.pop()) and node.next_functions and self not in node.metadata:
+                    node.metadata[self] = frames[-1].unit
+                    nodes += [following for following, _ in node.next_functions]
+        return result
+
+    @contextlib.contextmanager
+    def _within(self, frame: _Frame) -> Iterator[None]:
+        """Torch turns a function mode off for a backward pass, and another thread has neither mode."""
+        with contextlib.ExitStack() as stack:
+            functions = torch.overrides._get_current_function_mode_stack()
+            if frame.module is not None and not any(isinstance(mode, _Functions) for mode in functions):
+                stack.enter_context(_Functions(self))
+            if frame.module is not None and not torch._C._len_torch_dispatch_stack():
+                stack.enter_context(_Operators(self))
+            self._thread.frames.append(frame)
+            stack.callback(self._thread.frames.pop)
+            yield
+
+    @contextlib.contextmanager
+    def _pausing(self) -> Iterator[None]:
+        self._thread.is_paused = True
+        try:
+            with _disable_current_modes():
+                yield
+        finally:
+            self._thread.is_paused = False
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._recorder.call_function(func, args, kwargs or {})
+
+
+class _Operators(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or torch would import its compiler, which is turned off."""
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not isinstance(func, torch._ops.OpOverload):
+            return func(*args, **(kwargs or {}))
+        if torch.is_inference_mode_enabled() and func.namespace == "aten":  # no autograd has taken it apart
+            with self:
+                if (result := func.decompose(*args, **(kwargs or {}))) is not NotImplemented:
+                    return result
+        return self._recorder.call_operator(func, args, kwargs or {})
+
+
+def start(folder: Path) -> None:
+    """The folder holds ops.json, and gets a file from each process that has called a module or an op."""
+    recorder, call = _Recorder(ops_from(json.loads((folder / "ops.json").read_bytes()))), nn.Module._call_impl
+
+    def finish() -> None:
+        if units := recorder.as_data():
+            (folder / f"{os.getpid()}.units").write_text(json.dumps({"units": units}))
+
+    nn.Module._call_impl = lambda module, /, *args, **kwargs: recorder.call_module(call, module, args, kwargs)  # type: ignore[method-assign]
+    register_optimizer_step_pre_hook(recorder.begin_step)
+    register_optimizer_step_post_hook(recorder.end_step)
+    atexit.register(finish)
+    _Functions(recorder).__enter__()
+    _Operators(recorder).__enter__()
+
+
+def _values_of(leaf: Leaf, module: nn.Module, x: torch.Tensor) -> dict[str, Any]:
+    return {
+        name: x if given is None else getattr(module, given.name) if isinstance(given, Member) else given[0]
+        for name, given in leaf.arguments
+    }
+
+
+def _targets_for(hidden: torch.Tensor) -> torch.Tensor:
+    return torch.empty(hidden.shape[:-1], dtype=torch.int64, device="cpu")
+
+
+def _child_named(parent: _Frame, child: nn.Module) -> str | None:
+    assert parent.module is not None
+    return next((name for name, each in parent.module._modules.items() if each is child), None)
+
+
+def _as_op(module: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
+    if type(module).__module__.startswith("torch.nn.") and any(each.ndim > 1 for each in module.parameters()):
+        return {}
+    if kwargs or not args or not all(isinstance(each, torch.Tensor) for each in args):
+        return {"why_no_reference": "it takes other arguments than tensors by position"}
+    if isinstance(found := as_reference(module, args), str):
+        return {"why_no_reference": found}
+    return {"reference": found[0], "inputs": {name: _described(value) for name, value in found[1].items()}}
+
+
+def _numbered(given: Any) -> dict[str, torch.Tensor]:
+    return {str(at): tensor for at, tensor in enumerate(tensors_in(given)[:3])}
+
+
+def _described(value: Any, dtype: torch.dtype | None = None) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return {"value": value}
+    own = str(dtype if dtype and value.is_floating_point() else value.dtype).removeprefix("torch.")
+    is_plain = value.layout == torch.strided and not value.is_nested
+    shape, strides = (list(value.shape), list(value.stride())) if is_plain else ([], [])
+    return {"shape": shape, "strides": strides, "dtype": own, "is_trained": value.requires_grad}

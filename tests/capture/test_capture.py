@@ -1,0 +1,112 @@
+import json
+import sys
+
+import pytest
+
+from kernelmill.cli import main
+from kernelmill.spec.editing import with_workloads
+from kernelmill.spec.loader import load_spec
+from support import CHECKOUT
+
+MODEL = """
+import math, torch, torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+class Scaled(nn.Module):
+    def __init__(self, offset):
+        super().__init__()
+        self.gain, self.offset = nn.Parameter(torch.ones(64)), offset
+    def forward(self, x, eps=1e-4):
+        return (self.offset + self.gain) * x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
+
+class GemmaLike(Scaled):
+    pass
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x.sin().exp().log1p().cos() if x.sum() > -1e9 else x
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(32, 64), Scaled(0), GemmaLike(1), Branching())
+for rows in 8, 8, 3:
+    loss = checkpoint(model, torch.randn(rows, 50, 32), use_reentrant=False).softmax(-1).square().sum()
+    loss.backward()
+with torch.inference_mode():
+    F.linear(torch.randn(7, 32), model[0].weight)
+print(loss.item(), model[1].gain.grad.sum().item(), torch.rand(()).item())
+"""
+
+
+@pytest.fixture
+def capture(tmp_path, monkeypatch, capfd):
+    def run(*command, status=0):
+        assert main(["capture", "--json", "--", sys.executable, *map(str, command)]) == status
+        printed = capfd.readouterr()
+        return json.loads(printed.out), printed.err
+
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+def test_a_llama_brings_its_ops_with_their_versions_shapes_and_layouts(capture, tmp_path):
+    found, _ = capture(CHECKOUT / "examples/train.py", "llama", "--small", "--steps", 2)
+    assert set(found["added"]) == {"attention", "linear_cross_entropy", "matmul", "rms_norm", "rotary", "swiglu"}
+    (norm,) = (row for row in found["rows"] if row["op"] == "rms_norm")
+    assert norm["calls"] == 6 and norm["backward"] > norm["forward"] > 0 and norm["saving"] > norm["share"] / 2
+    assert sum(row["share"] for row in found["rows"]) == pytest.approx(1)
+    for op in found["added"]:
+        ours, theirs = ({path.name for path in (home / "specs" / op).glob("*.py")} for home in (tmp_path, CHECKOUT))
+        assert ours == theirs
+    assert load_spec(tmp_path / "specs/rms_norm").workload_cases[-1].sizes == {"M": 512, "N": 128, "eps": 1e-6}
+    assert load_spec(tmp_path / "specs/matmul").workload_cases[-1].layouts == {"b": "transposed"}
+
+
+def test_modules_are_known_by_what_they_compute_and_edits_stay(capture, tmp_path, capfd):
+    (script := tmp_path / "model.py").write_text(MODEL)
+    (folder := tmp_path / "specs/rms_norm").mkdir(parents=True)
+    (folder / "reference.py").write_text((CHECKOUT / "specs/rms_norm/reference.py").read_text())
+    mine = (CHECKOUT / "specs/rms_norm/spec.yaml").read_text().partition("versions:")[0] + "# mine\n"
+    (folder / "spec.yaml").write_text(mine)
+
+    found, printed = capture(script)
+    exec(MODEL, {})
+    assert capfd.readouterr().out in printed  # the script computes and draws what it would have
+    calls = [(row["op"], row["shapes"], row["calls"]) for row in found["rows"]]
+    assert ("rms_norm", {"x": [8, 50, 64], "weight": [64]}, 2) in calls
+    assert ("matmul", {"a": [7, 32], "b": [32, 64]}, 1) in calls
+    assert found["written"] == ["gemma_like"] and set(found["added"]) == {"matmul", "softmax"}
+    assert found["notes"] == ["Branching got no spec: its forward branches on its input, or cannot be traced."]
+    edited = (folder / "spec.yaml").read_text().splitlines(keepends=True)
+    assert "".join(line for line in edited if "eps: 0.0001" not in line) == mine and not list(folder.glob("v*.py"))
+    often, once = load_spec(folder).workloads[-2:]
+    assert (often.named["M"], once.named["M"]) == (400, 150) and often.weight > 4 * once.weight
+    written = load_spec(tmp_path / "specs/gemma_like")
+    assert written.gradients == ["x", "gain"] and len(written.workloads) == 2
+
+    before = {path: path.read_bytes() for path in tmp_path.glob("specs/*/*")}
+    found, _ = capture(script)
+    assert before == {path: path.read_bytes() for path in tmp_path.glob("specs/*/*")}
+    assert ("op", "gemma_like") in [(row["kind"], row["op"]) for row in found["rows"]]
+
+
+@pytest.mark.parametrize(("code", "cause"), [("exit(4)", "ended with status 4"), ("pass", "called no module or op")])
+def test_a_script_that_fails_or_computes_nothing_changes_nothing(capture, tmp_path, code, cause):
+    assert cause in capture("-c", code, status=2)[0]["error"] and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("workloads: [{N: 1}] # é\n", "workloads: [{N: 1}, {N: 2}] # é\n"),
+        ("workloads:\n- {N: 1} # a-b", "workloads:\n- {N: 1} # a-b\n- {N: 2}"),
+        (
+            "workloads:\r\n    - N:\r\n      - 1\r\n# c\r\nop: a\r\n",
+            "workloads:\r\n    - N:\r\n      - 1\r\n    - {N: 2}\r\n# c\r\nop: a\r\n",
+        ),
+        ("a: &w [{N: 1}]\nworkloads: *w\n", None),
+    ],
+)
+def test_a_workload_is_added_to_a_spec_however_it_is_written(before, after, encoding):
+    assert with_workloads(before.encode(encoding), [{"N": 2}]) == (after and after.encode(encoding))
