@@ -295,6 +295,23 @@ silu:
     workloads: [{N: 67108864, dtype: bfloat16}]
   code: {result: x * tl.sigmoid(x), dx: upstream * tl.sigmoid(x) * (1 + x * tl.sigmoid(-x))}
 
+vector_div:
+  aliases: [div]
+  signature: torch.div(x, y)
+  formula: x / y
+  traffic: two reads and one write of N elements
+  pattern: elementwise
+  pitfalls:
+    - Divide in float32. A reciprocal in half precision, multiplied by x, rounds twice and overflows early.
+    - x / 0 is infinite and 0 / 0 is NaN, as in torch, so add no epsilon.
+  tips: *at_the_floor
+  spec:
+    reference: torch.div
+    inputs: {x: {shape: [N]}, y: {shape: [N]}}
+    dtypes: [float32, float16, bfloat16]
+    workloads: [{N: 67108864, dtype: bfloat16}]
+  code: {result: x / y, dx: upstream / y, dy: -upstream * (x / y) / y}
+
 sigmoid:
   signature: torch.sigmoid(x)
   formula: 1 / (1 + exp(-x))

@@ -3,13 +3,16 @@
 import json
 import os
 import sys
+import threading
 
 import anyio
 import psutil
 import pytest
 from mcp import Client, StdioServerParameters
 
+from kernelmill.authoring.patches import patched
 from kernelmill.bundle import module_command
+from kernelmill.errors import UsageError
 from support import ADD, ADD_SPEC, INTERPRETER, THREE_ADDS, WRONG, edited, gated, until
 
 REFERENCE = "def reference(x, y):\n    print('noise')\n    return x + y\n"
@@ -20,9 +23,9 @@ HANGS = edited(ADD, "    n = x", "    __import__('time').sleep(10**6)\n    n = x
 TIMEOUT = "timeout=4"
 
 
-def converse(workspace, talk, *flags):
+def converse(workspace, talk, *flags, timeout=TIMEOUT):
     """Starts a server, and gives `talk` a function that calls a tool. Returns the progress that was reported."""
-    settings = ["--config", f"device={INTERPRETER}", "container=off", TIMEOUT]
+    settings = ["--config", f"device={INTERPRETER}", "container=off", timeout]
     python, *words = [*module_command(sys.executable, "kernelmill.__main__"), "mcp", str(workspace.root), *flags]
     reported = []
 
@@ -32,12 +35,16 @@ def converse(workspace, talk, *flags):
     async def main():
         async with Client(StdioServerParameters(command=python, args=words + settings, env=dict(os.environ))) as client:
 
-            async def call(tool, refused=False, **arguments):
-                result = await client.call_tool(tool, arguments, progress_callback=note)
+            async def call(tool, refused=False, waits=True, **arguments):
+                result = await client.call_tool(tool, arguments, read_timeout_seconds=60, progress_callback=note)
+                while waits and "running" in (result.structured_content or {}):
+                    result = await client.call_tool("get_result", {}, read_timeout_seconds=60, progress_callback=note)
                 assert result.is_error == refused, result.content[0].text
                 call.data = result.structured_content
+                call.tools.add(tool)
                 return result.content[0].text
 
+            call.tools, call.client = set(), client
             await talk(call)
 
     anyio.run(main)
@@ -145,3 +152,93 @@ def test_the_knowledge_and_bad_input(workspace):
     converse(workspace, talk)
     assert [path.name for path in workspace.root.parent.iterdir()] == [workspace.root.name]
     assert json.loads((workspace.root / "results" / INTERPRETER / "_mcp/state.json").read_text())["op"] == "plus"
+
+
+TEST_CODE = """
+import torch
+
+def reference(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return a + b
+
+def _test_case_1_data():
+    return torch.randn(40, device="cuda"), torch.randn(40, device="cuda")
+
+def _test_case_2_data():
+    return torch.randn(20, device="cuda"), torch.randn(20, device="cuda")
+
+def test_case_1(plus_kernel):
+    assert plus_kernel.solve(*_test_case_1_data()) is None
+"""
+NOTES = "torch_equivalent signature description input_shapes output_shape complexity memory_pattern triton_tips"
+
+
+@pytest.mark.parametrize(
+    ("flags", "wait_s"), [(["--answer-within", "1"], 0), pytest.param([], 70, marks=pytest.mark.slow)]
+)
+def test_each_tool_takes_the_originals_arguments_and_a_slow_op_reaches_its_end(workspace, tmp_path, flags, wait_s):
+    inputs, gate = INPUTS.replace("3000", "40"), tmp_path / "gate"
+    wasteful = edited(ADD, "def solve", "def launch", "x + y", "x + tl.load(y_ptr + offs, offs < n)")
+    (tmp_path / "slow.py").write_text(gated(gate))
+    patch = "--- a\n+++ b\n@@ -1,1 +1,1 @@\n-    tl.store(out_ptr + offs, x + 1 * y, offs < n)\n+    pass\n"
+
+    async def talk(call):
+        for tool in "get_overview", "get_triton_syntax", "check_gpu_status", "check_context_usage":
+            await call(tool)
+        await call("get_kernel_template", pattern="fused")
+        assert "vector_div" in await call("get_torch_op_info", op_name=None)
+        await call("set_kernel_name", name="plus")
+        assert "ranked at N=40 float32; N=20 float32" in await call("write_test_code", test_code=TEST_CODE)
+        await call("write_kernel_code", code=wasteful)
+        assert "does not define" in await call("run_triton_kernel", refused=True, entry_function="other")
+        assert "v1: ran" in await call("run_triton_kernel", test_input_code=inputs, entry_function="launch")
+        await call("force_transition_to_write")
+
+        assert "plus/v2.py" in await call("write_kernel_code", path=str(tmp_path / "slow.py"))
+        threading.Timer(wait_s, gate.touch).start() if wait_s else None
+        assert "Next: get_result()" in await call("measure_kernel_time", waits=False, warmup=25, rep=100)
+        assert "measure_kernel_time has not answered yet" in await call("get_current_status", waits=False)
+        gate.touch() if not wait_s else None
+        reply = await call("get_result")
+        assert "v2: passed" in reply and "warmup and rep are not used" in reply
+        assert "v3: wrong" in await call("validate_correctness", patch=patch, rtol=1e-5, atol=1e-8)
+        assert "fits nowhere" in await call("write_kernel_code", refused=True, patch=patch)
+        reply = await call("benchmark_kernel", path="specs/plus/v2.py", test_input_code=inputs, warmup=25, rep=100)
+        assert "State: end" in reply and "v2.py" in await call("get_best_kernel")
+
+        notes = {name: f"my {name}" for name in NOTES.split()}
+        assert "v2 moves 1.33x fewer bytes than v1" in await call(
+            "analyze_and_save_optimization", op_name="plus", **notes
+        )
+        assert "plus v2 moves" in await call("get_optimization_catalog")
+        info = await call("get_torch_op_info", op_name="plus")
+        assert "my triton_tips" in info and "+def solve(x, y):" in info
+        files = {*workspace.root.glob("specs/*/*"), *workspace.root.glob("results/*/plus/**/*.json")}
+        for tool in "reset_session", "reset_all_states", "clear_all_states":
+            assert "State: start" in await call(tool)
+        assert all(path.exists() for path in files) and "plus: end" in await call("list_ops")
+        assert (
+            call.tools == {tool.name for tool in (await call.client.list_tools()).tools} and len(call.tools) == 22 + 1
+        )
+
+    converse(workspace, talk, *flags, timeout="timeout=120")
+
+
+def test_a_reset_ends_a_call_that_is_still_running(workspace, tmp_path):
+    workspace.add("add", ADD_SPEC, {"v1": gated(tmp_path / "gate")})
+
+    async def talk(call):
+        await call("set_kernel_name", name="add")
+        assert "stays as it is" in await call("write_test_code", test_code=REFERENCE)
+        assert "still running" in await call("run_triton_kernel", waits=False)
+        assert "State: start" in await call("reset_session")
+        assert "no call is waiting" in await call("get_result", refused=True)
+
+    converse(workspace, talk, "--answer-within", "1", timeout="timeout=120")
+
+
+def test_a_patch_is_placed_by_its_content_and_else_by_its_line_number():
+    assert patched("a\nb\n\nc\n", "@@ -7,2 +7,2 @@\r\n b\r\n\r\n-c\r\n+d") == "a\nb\n\nd\n"
+    assert patched("a\na\n", "@@ -0,0 +1 @@\n+z\n@@ -2 +3 @@\n-a\n+b\n") == "z\na\nb\n"
+    for patch, cause in ("@@\n-a\n+b", "fits in 2 places"), ("-a\n+b", "no hunk"), ("@@\na", "begins with no space"):
+        with pytest.raises(UsageError, match=cause):
+            patched("a\na\n", patch)

@@ -48,7 +48,7 @@ def init(directory: Path) -> None:
 def furnish(directory: Path) -> None:
     """Adds AGENTS.md and the lines of .gitignore that are missing."""
     if not (directory / AGENTS).exists():
-        write_atomically(directory / AGENTS, _read(KNOWLEDGE / AGENTS))
+        write_atomically(directory / AGENTS, read_text(KNOWLEDGE / AGENTS))
     ignore = (directory / ".gitignore").resolve()
     present = ignore.read_bytes() if ignore.exists() else b""
     added = [pattern + b"\n" for pattern in map(str.encode, _IGNORED) if pattern not in present.splitlines()]
@@ -75,7 +75,7 @@ def new_op(name: str, reference: str | None = None, example: str | None = None, 
         return _make(
             name, files, kernel, ["Put the gradients' formulas in v1.py where it says TODO."] * ("TODO" in kernel)
         )
-    source = _read(Path(reference)) if reference and reference.endswith(".py") else None
+    source = read_text(Path(reference)) if reference and reference.endswith(".py") else None
     names = [reference] if reference else [f"{module}.{name}" for module in _TORCH_MODULES]
     derived = derive(FromExamples(op=name, names=names, source=source, examples=[example] if example else []))
     forward_only = {key: value for key, value in derived.spec.items() if key != "gradients"}
@@ -90,13 +90,13 @@ def import_problem(problem: Path, solution: Path | None, name: str | None, *, in
     """Imported again, a problem leaves its spec as it is and only adds the solution."""
     demand_workspace()
     name = name or re.sub(r"[^a-z0-9]+", "_", problem.stem.lower()).strip("_") or "problem"
-    folder, source = folder_of(name), _read(problem)
-    solved = _read(solution) if solution else source if defines(source, problem.name, "ModelNew") else None
+    folder, source = folder_of(name), read_text(problem)
+    solved = read_text(solution) if solution else source if defines(source, problem.name, "ModelNew") else None
     if solution and solved is not None and not defines(solved, solution.name, "ModelNew"):
         raise UsageError(f"{solution} does not define `ModelNew`")
     derived = derive(FromProblem(op=name, file=problem.name, source=source, solution=solved, in_eval_mode=in_eval_mode))
     present = folder / REFERENCE_FILE
-    if derived.kernel and present.is_file() and _read(present) == derived.reference:
+    if derived.kernel and present.is_file() and read_text(present) == derived.reference:
         kernel = add_version(name, derived.kernel.encode())
         return Made(op=name, files=[kernel], kernel=kernel)
     _demand_vacancy(name)
@@ -112,9 +112,11 @@ def from_catalogue(op: str, *, gradients: bool = False) -> tuple[dict[str, str],
         content = {"op": op, **entry.spec}
         content = _with_gradients(content) if gradients else content
         return {SPEC_FILE: as_yaml(content)}, knowledge.first_kernel(Spec(**content), entry.pattern, entry.code)
-    files = {path.name: _read(path) for path in (LIBRARY / known).iterdir() if path.name in (SPEC_FILE, REFERENCE_FILE)}
+    files = {
+        path.name: read_text(path) for path in (LIBRARY / known).iterdir() if path.name in (SPEC_FILE, REFERENCE_FILE)
+    }
     text = files[SPEC_FILE].partition("\nversions:")[0].replace(f"op: {known}\n", as_yaml({"op": op}), 1)
-    kernel = _read(LIBRARY / known / "v1.py")
+    kernel = read_text(LIBRARY / known / "v1.py")
     if not gradients:
         text, kernel = re.sub(r"\ngradients:.*", "", text), knowledge.without_backward(kernel)
     elif knowledge.BACKWARD_PASS not in kernel:
@@ -175,10 +177,10 @@ def write_folder(folder: Path, files: Mapping[str, str]) -> None:
 
 
 def files_in(folder: Path) -> dict[str, str]:
-    return {path.name: _read(path) for path in folder.iterdir() if path.is_file()}
+    return {path.name: read_text(path) for path in folder.iterdir() if path.is_file()}
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         if len(source := read_source(path)) > SOURCE_BYTES:
             raise UsageError(f"{path} {larger_than(SOURCE_BYTES)}")

@@ -195,11 +195,13 @@ def _mcp(args: Namespace) -> Outcome:
         raise UsageError('the server needs the MCP SDK: install kernelmill with its extra, as in pip install ".[mcp]"')
     if args.context_budget < 1:
         raise UsageError(f"--context-budget {args.context_budget}: give a number of tokens, 1 or more")
+    if not args.answer_within > 0:
+        raise UsageError(f"--answer-within {args.answer_within:g}: give a number of seconds above 0")
     from kernelmill.mcp.server import serve
 
     os.chdir(args.directory)
     demand_workspace()
-    serve(args.config, args.context_budget)
+    serve(args.config, args.context_budget, args.answer_within)
     return Outcome("", None)
 
 

@@ -94,6 +94,13 @@ def make_parser() -> argparse.ArgumentParser:
     mcp = command("mcp", "serve the workspace to an agent, over standard input and output", settings=True)
     mcp.add_argument("directory", type=Path, nargs="?", default=Path(), help="the workspace; default: here")
     mcp.add_argument("--context-budget", type=int, default=200_000, metavar="TOKENS", help="default: 200000")
+    mcp.add_argument(
+        "--answer-within",
+        type=float,
+        default=45,
+        metavar="SECONDS",
+        help="a longer call goes on, and get_result fetches it; default: 45",
+    )
 
     prune = command("prune", "delete results that nothing refers to; reports and history stay")
     prune.add_argument("--older-than", type=float, default=30, metavar="DAYS", help="default: 30")

@@ -13,7 +13,8 @@ from kernelmill.errors import DamagedRecord, KernelmillError, UsageError
 from kernelmill.failures import Failure
 from kernelmill.files import append_line
 from kernelmill.mcp.context import Usage
-from kernelmill.mcp.tools import TOOLS, Tools
+from kernelmill.mcp.registry import TOOLS
+from kernelmill.mcp.tools import Tools
 from kernelmill.records.conversation import Conversation, ToolCall
 from kernelmill.workspace.turn import turn_if_free
 

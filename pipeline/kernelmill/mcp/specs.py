@@ -56,20 +56,27 @@ class OpSpec:
             return wording.signature(self._bench.results(self._op).plan.spec)
         return None
 
-    def arrange(self, known: Derivation | None, example: str | None, reference: str | None) -> Arrangement:
-        """Afterwards the op has a spec."""
+    def is_someone_elses(self, known: Derivation | None) -> bool:
+        """Raises UsageError if it is only half there."""
         if not self.exists and (self._folder / REFERENCE_FILE).exists():
             raise UsageError(f"{self._folder} has a {REFERENCE_FILE} but no {SPEC_FILE}: write that, or move it away")
-        old = known if self.exists and known and known.digest == self._digest() else None
+        return self.exists and not (known and known.digest == self._digest())
+
+    def derive(self, source: str | None, examples: list[str]) -> Arrangement:
+        """Replaces the spec. The last example decides the signature."""
+        derived = derive(FromExamples(op=self._op, source=source, examples=examples), self._progress)
+        written = self._write(files_of(derived), "your code", source, derived.examples)
+        return Arrangement(written.derivation, " ".join([str(written.news), *derived.notes]))
+
+    def arrange(self, known: Derivation | None, example: str | None, reference: str | None) -> Arrangement:
+        """Afterwards the op has a spec."""
+        old = None if self.is_someone_elses(known) or not self.exists else known
         if (reference and (old or not self.exists)) or (example and old and old.reference_code):
             examples = list(dict.fromkeys([*(old.examples if old else []), *filter(None, [example])]))
             source = reference or (old.reference_code if old else None)
             if old and (source, examples) == (old.reference_code, old.examples):
                 return Arrangement(old)
-            examples.sort(key=lambda code: code == example)
-            derived = derive(FromExamples(op=self._op, source=source, examples=examples), self._progress)
-            written = self._write(files_of(derived), "your code", source, derived.examples)
-            return Arrangement(written.derivation, " ".join([str(written.news), *derived.notes]))
+            return self.derive(source, sorted(examples, key=lambda code: code == example))
         if self.exists:
             return Arrangement(known, trial=self._trial(example, reference))
         if not knowledge.known_as(self._op):

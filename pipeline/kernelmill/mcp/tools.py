@@ -1,56 +1,41 @@
-"""The tools. Their docstrings are what an agent reads."""
+"""The tools that move the work on an op along. Their docstrings are what an agent reads."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from kernelmill.authoring import knowledge
 from kernelmill.authoring.checking import check_of, failure_in_words
+from kernelmill.authoring.derive.program import defines, tests_in
+from kernelmill.authoring.patches import patched
+from kernelmill.authoring.scaffold import read_text
 from kernelmill.authoring.trial import Trial, try_kernel
 from kernelmill.authoring.versions import add_version, folder_of
 from kernelmill.authoring.workbench import Workbench
 from kernelmill.errors import UsageError
-from kernelmill.execution.host import find_gpus
 from kernelmill.failures import Failure
+from kernelmill.files import write_atomically
 from kernelmill.mcp.context import FULL, Usage
+from kernelmill.mcp.reading import Reading
+from kernelmill.mcp.registry import tool
 from kernelmill.mcp.specs import OpSpec
-from kernelmill.records.conversation import Conversation
-from kernelmill.records.environment import EnvironmentRecord
-from kernelmill.records.op import SpecRecord, State
+from kernelmill.records.conversation import Conversation, Tests
+from kernelmill.records.op import SpecRecord
 from kernelmill.records.summary import OpSummary
 from kernelmill.report import wording
 from kernelmill.spec.kernel import Kernel
 from kernelmill.workspace.plan import read_source, version_files
 
-Method = TypeVar("Method", bound=Callable[..., str])
-
 _MOST_LISTED = 12  # versions in a status
+_OWN_COUNTS = "warmup and rep are not used: the timer warms up, and then samples until the median is certain."
 _GENERAL_TIPS = ["Mask every load and store.", "Compute in float32.", "Call .contiguous(), or follow the strides."]
 
 
-@dataclass(frozen=True)
-class Tool:
-    states: tuple[State, ...]  # none: any
-    changes: bool  # the state or the workspace, so only one such runs at a time
-
-
-TOOLS: dict[str, Tool] = {}
-
-
-def tool(*states: State, changes: bool = False) -> Callable[[Method], Method]:
-    def register(method: Method) -> Method:
-        TOOLS[method.__name__] = Tool(states, changes)
-        return method
-
-    return register
-
-
-class Tools:
+class Tools(Reading):
     """For one call, which leaves the new state in `conversation`."""
 
     def __init__(self, bench: Workbench, conversation: Conversation, usage: Usage) -> None:
-        self._bench, self.conversation, self._usage = bench, conversation, usage
+        super().__init__(bench, usage)
+        self.conversation = conversation
         self.failure: Failure | None = None  # of the kernel that this call has rejected
 
     @tool()
@@ -66,6 +51,34 @@ class Tools:
         return "\n".join([self.standing(), self._about_the_spec(), *lines[-_MOST_LISTED:]])
 
     @tool()
+    def list_ops(self) -> str:
+        """The workspace's ops, each with its state, its verdicts and its best version."""
+        plan, lines = self._bench.plan(), []
+        for name in sorted([*plan.ops, *plan.broken]):
+            op, mark = self._bench.summary(name), " (chosen)" * (name == self.conversation.op)
+            standing = op.error or (f"The best is {wording.best(op)}." if op.best else f"It {op.missing}.")
+            lines.append(f"{name}{mark}: {op.state}; {wording.verdicts(op)}. {standing}")
+        return self._reply(*lines or ["The workspace has no op."])
+
+    @tool(changes=True, interrupts=True)
+    def reset_session(self) -> str:
+        """Ends a running call, and goes back to the state start. Every kernel and record stays."""
+        self._update(op=None, state="start", version=None, example=None)
+        return self._reply("No op is chosen. Every kernel and record is still there.")
+
+    @tool(changes=True, interrupts=True)
+    def reset_all_states(self) -> str:
+        """As reset_session, and forgets the test code of every op. The specs that were made from it stay."""
+        self._update(tests={})
+        return self.reset_session()
+
+    @tool(changes=True, interrupts=True)
+    def clear_all_states(self) -> str:
+        """As reset_all_states. Also, no later call changes a spec that exists now, even one that this server made."""
+        self._update(derivations={})
+        return self.reset_all_states()
+
+    @tool()
     def check_context_usage(self) -> str:
         """Estimates the tokens that these calls have taken. Past 70% of the budget, writes docs/summarization.md."""
         usage, name = self._usage, self.conversation.op
@@ -74,47 +87,6 @@ class Tools:
             return reply
         path = usage.hand_over(self.standing(), name, self._summary(), self._spec.signature if name else None)
         return f"{reply}\nWrote {path}. Start a new conversation, and have it read that file."
-
-    @tool()
-    def get_overview(self) -> str:
-        """How the work goes, what a kernel may do, and the verdicts. Read this first."""
-        self._usage.begin_again()
-        return knowledge.page("overview")
-
-    @tool()
-    def get_triton_syntax(self) -> str:
-        """Triton's language and its limits, with examples."""
-        return knowledge.page("syntax")
-
-    @tool()
-    def get_torch_op_info(self, op_name: str = "") -> str:
-        """A torch op's signature, formula, traffic, pitfalls and tips; with no name, a list.
-
-        Also takes "tuning", or the topic that a failure or a finding names.
-        """
-        if not op_name:
-            return knowledge.topics_in_words()
-        return knowledge.op_info(op_name) if knowledge.known_as(op_name) else knowledge.explain(op_name)
-
-    @tool()
-    def get_kernel_template(self, pattern: str = "elementwise") -> str:
-        """A whole, right kernel to start from. `pattern` is elementwise, reduction, matmul or fused."""
-        return knowledge.template(pattern.strip().lower())
-
-    @tool()
-    def check_gpu_status(self) -> str:
-        """Which device kernels are judged on, and whether they can be timed."""
-        settings, gpus = self._bench.settings, list(find_gpus().values())
-        if settings.kind != "cuda":
-            return (
-                "No GPU is in use. Kernels are judged under Triton's interpreter and compiled for sm_90. Nothing is "
-                "timed: versions are ranked by the bytes that they move. Code may still say device='cuda'."
-            )
-        found = f"{len(gpus)} x {gpus[0].name}, {gpus[0].memory_mib} MiB each" if gpus else settings.device
-        probed = EnvironmentRecord.read_if_present(self._bench.layout.environment(settings.key))
-        return f"{found}. " + (
-            f"{wording.platform(probed.platform)}; timed by {probed.timer}." if probed else "Not used yet."
-        )
 
     @tool(changes=True)
     def set_kernel_name(self, name: str) -> str:
@@ -126,22 +98,53 @@ class Tools:
             self._update(op=name, state=state, version=next(iter(latest), None), example=None)
         return f"The op is {name}. {self._about_the_spec()}\n{self.standing()}"
 
+    @tool("write", "evaluation", changes=True)
+    def write_test_code(self, test_code: str) -> str:
+        """Says what the op computes, so that later calls need no reference_code or test_input_code.
+
+        It defines `reference`. It sets `args` and perhaps `kwargs`, or has functions with no parameters that each
+        return a call's inputs. Its own assertions are not run: the judge draws cases around those inputs.
+        """
+        reference, examples = tests_in(test_code)
+        derivations = self.conversation.derivations
+        if self._spec.is_someone_elses(derivations.get(self._op)):
+            tests = Tests(reference_code=reference, example=next(reversed(examples), None))
+            self._update(tests=self.conversation.tests | {self._op: tests})
+            return self._reply("The op's spec stays as it is. Each version will be tried with your code as well.")
+        found = self._spec.derive(reference, examples)
+        self._update(derivations=derivations | {self._op: found.derivation}, example=None)
+        return self._reply(str(found.news))
+
     @tool("write", changes=True)
-    def write_kernel_code(self, code: str) -> str:
-        """Saves the next version: a whole Python file that defines `solve(*inputs)`, which launches Triton kernels."""
-        file, known = self._save(code), knowledge.known_as(self._op)
+    def write_kernel_code(self, code: str | None = None, path: str | None = None, patch: str | None = None) -> str:
+        """Saves the next version: a whole Python file that defines `solve(*inputs)`, which launches Triton kernels.
+
+        Give its `code`, or the `path` of a file, or a `patch`: a unified diff against the latest version, or against
+        `path`. The tools that run a kernel take `path` and `patch` too.
+        """
+        if (code, path, patch) == (None, None, None):
+            raise UsageError("give the kernel's code, the path of its file, or a patch")
+        file, known = self._save(code, path, patch), knowledge.known_as(self._op)
         self._update(state="evaluation")
         entry = knowledge.catalogue()[known] if known else None
         tips = [*entry.pitfalls, *entry.tips] if entry else _GENERAL_TIPS
         return f"Saved as {file}.\nTips: {' '.join(tips)}\n{self.standing()}"
 
     @tool("write", "evaluation", changes=True)
-    def run_triton_kernel(self, code: str | None = None, test_input_code: str | None = None) -> str:
+    def run_triton_kernel(
+        self,
+        code: str | None = None,
+        test_input_code: str | None = None,
+        entry_function: str = "solve",
+        path: str | None = None,
+        patch: str | None = None,
+    ) -> str:
         """Compiles a kernel and calls it once, at a small size, without judging the result. This step is optional.
 
         `code` is saved as a version; the default is the latest. `test_input_code` sets `args` and perhaps `kwargs`.
+        Another `entry_function` becomes the version's `solve`.
         """
-        file = self._save(code)
+        file = self._save(code, path, patch, entry_function)
         lines, trial = list[str](), None
         if test_input_code and not self._spec.exists:
             trial = self._spec.for_running(test_input_code)
@@ -170,6 +173,8 @@ class Tools:
         test_input_code: str | None = None,
         rtol: float | None = None,
         atol: float | None = None,
+        path: str | None = None,
+        patch: str | None = None,
     ) -> str:
         """Judges a kernel on about 70 cases of many sizes, layouts and values; times, ranks and diagnoses a pass.
 
@@ -183,19 +188,37 @@ class Tools:
         replaces the first. `rtol` and `atol` are not used: each case's tolerance is calibrated against float64.
         """
         ignored = ["rtol and atol are not used: each case has a tolerance calibrated against float64."]
-        return self._evaluate(kernel_code, test_input_code, reference_code, ignored * ((rtol, atol) != (None, None)))
+        file = self._save(kernel_code or None, path, patch)
+        return self._evaluate(file, test_input_code, reference_code, ignored * ((rtol, atol) != (None, None)))
 
     @tool("write", "evaluation", changes=True)
-    def measure_kernel_time(self, kernel_code: str | None = None, test_input_code: str | None = None) -> str:
-        """A kernel's time on each workload. It is judged first, as by validate_correctness. Both are optional."""
-        return self._evaluate(kernel_code, test_input_code, None, [])
+    def measure_kernel_time(
+        self,
+        kernel_code: str | None = None,
+        test_input_code: str | None = None,
+        warmup: int | None = None,
+        rep: int | None = None,
+        path: str | None = None,
+        patch: str | None = None,
+    ) -> str:
+        """A kernel's time on each workload. It is judged first, as by validate_correctness."""
+        file = self._save(kernel_code or None, path, patch)
+        return self._evaluate(file, test_input_code, None, [_OWN_COUNTS] * ((warmup, rep) != (None, None)))
 
     @tool("write", "evaluation", changes=True)
     def benchmark_kernel(
-        self, kernel_code: str | None = None, test_input_code: str | None = None, reference_code: str | None = None
+        self,
+        kernel_code: str | None = None,
+        test_input_code: str | None = None,
+        reference_code: str | None = None,
+        warmup: int | None = None,
+        rep: int | None = None,
+        path: str | None = None,
+        patch: str | None = None,
     ) -> str:
         """A kernel's times against eager torch and torch.compile. It is judged first, as by validate_correctness."""
-        return self._evaluate(kernel_code, test_input_code, reference_code, [])
+        file = self._save(kernel_code or None, path, patch)
+        return self._evaluate(file, test_input_code, reference_code, [_OWN_COUNTS] * ((warmup, rep) != (None, None)))
 
     @tool("evaluation", "end", changes=True)
     def force_transition_to_write(self) -> str:
@@ -261,15 +284,28 @@ class Tools:
             return f"It has no spec yet. The catalogue's will be used, with the arguments of {signature}; or {own}"
         return f"It has no spec yet: {own}"
 
-    def _save(self, code: str | None) -> Path:
-        """Without code, the version that was last worked on."""
+    def _save(self, code: str | None, path: str | None, patch: str | None, entry: str = "solve") -> Path:
+        """With none of the three, the version that was last worked on."""
+        if code is not None and path:
+            raise UsageError("give the code or a path, not both")
+        code = read_text(Path(path).expanduser()) if path else code
         if code is not None and not code.strip():
             raise UsageError("the code is empty: give a whole Python file that defines `solve`")
-        present = {path.stem: path for path in version_files(folder_of(self._op))}
+        present = {file.stem: file for file in version_files(folder_of(self._op))}
         if code is None and not present:
             raise UsageError(f"{self._op} has no version yet: call write_kernel_code(code)")
-        latest = present.get(self.conversation.version or "") or next(reversed(present.values()), Path())
-        file = latest if code is None else add_version(self._op, code.encode(errors="replace"))
+        file = present.get(self.conversation.version or "") or next(reversed(present.values()), Path())
+        if patch:
+            code = patched(read_text(file) if code is None else code, patch)
+        if entry != "solve":
+            text, line = read_text(file) if code is None else code, f"\n\n\nsolve = {entry}\n"
+            if not (entry.isidentifier() and defines(text, "the kernel", entry)):
+                raise UsageError(f"entry_function is {entry!r:.80}, which the kernel does not define")
+            if code is None and not defines(text, "the kernel", "solve"):  # it could not have run without that line
+                write_atomically(file, text.rstrip() + line)
+            elif not text.endswith(line):
+                code = text.rstrip() + line
+        file = file if code is None else add_version(self._op, code.encode(errors="replace"))
         self._update(version=file.stem)
         return file
 
@@ -285,8 +321,9 @@ class Tools:
         bench = self._bench
         return try_kernel(bench.engine, bench.op_for(snapshot), Kernel(file.name, read_source(file)), only_run=only_run)
 
-    def _evaluate(self, code: str | None, example: str | None, reference: str | None, notes: list[str]) -> str:
-        file = self._save(code or None)
+    def _evaluate(self, file: Path, example: str | None, reference: str | None, notes: list[str]) -> str:
+        if not (example or reference) and (tests := self.conversation.tests.get(self._op)):
+            example, reference = tests.example, tests.reference_code
         lines, trial = self._arrange(example, reference)
         has_passed = True
         if trial:

@@ -20,12 +20,20 @@ class Derivation(Model):
     digest: str  # of the spec's files, which are the server's to change only while they are as it wrote them
 
 
+class Tests(Model):
+    """What versions are also tried with, where the op's spec is not the server's to change."""
+
+    reference_code: str
+    example: str | None = None
+
+
 class Conversation(Record):
     op: str | None = None
     state: State = "start"
     version: str | None = None  # the one written or evaluated last
     example: str | None = None  # the last test_input_code, while the op has no spec
     derivations: dict[str, Derivation] = {}  # by op
+    tests: dict[str, Tests] = {}  # by op
 
 
 class ToolCall(Model):

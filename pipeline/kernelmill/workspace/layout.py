@@ -62,6 +62,10 @@ class Layout:
         return self.reports / "history"
 
     @property
+    def lessons(self) -> Path:
+        return self.reports / "lessons"
+
+    @property
     def nightly_md(self) -> Path:
         return self.reports / "nightly.md"
 

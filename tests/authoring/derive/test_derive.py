@@ -123,6 +123,14 @@ def test_a_solution_with_parameters_is_judged_like_any_version(workspace, monkey
         "        torch.nn.init.uniform_(self.other_name)\n"
         "    def forward(self, x):\n        return add(x, self.other_name)\n"
     )
+    solution = edited(  # a buffer that is derived from the parameter has to follow it
+        solution,
+        "    def forward",
+        "        torch.nn.init.ones_(self.other_name)\n"
+        "        self.register_buffer('twice', torch.stack([self.other_name.detach()] * 2))\n    def forward",
+        "add(x, self.other_name)",
+        "add(x, self.twice[1])",
+    )
     files = {"7_Shift.py": source, "right.py": solution, "lazy.py": edited(solution, "add(x, self.", "(x + self.")}
     paths = [workspace.root / name for name in files]
     for path in paths:

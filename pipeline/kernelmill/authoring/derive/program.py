@@ -86,6 +86,27 @@ def defines(source: str, file: str, name: str) -> bool:
     return any(name in _bound_by(node) for node in parse(source, file).body)
 
 
+def tests_in(source: str, file: str = "test_code") -> tuple[str, list[str]]:
+    """The code of a test file's `reference`, and a script for each of its sets of inputs. The main one is last."""
+    body = [node for node in parse(source, file).body if not _is_main_block(node)]
+
+    def only(*names: str) -> str:
+        return ast.unparse(ast.Module(_needed(body, names), [])) + "\n"
+
+    if not defines(source, file, "reference"):
+        raise UsageError(f"{file} does not define `reference`")
+    makers = [
+        node.name
+        for node in body
+        if isinstance(node, ast.FunctionDef) and not node.args.args and isinstance(node.body[-1], ast.Return)
+    ]
+    examples = [
+        f"{only(name)}made = {name}()\nargs = made if isinstance(made, list | tuple) else [made]\n"
+        for name in reversed(makers)
+    ]
+    return only("reference"), examples + [only("args", "kwargs")] * defines(source, file, "args")
+
+
 def _mark(at: int) -> str:
     return f"_knob{at}"
 
