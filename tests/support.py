@@ -11,11 +11,13 @@ import time
 from pathlib import Path
 
 import psutil
+import pynvml
 import pytest
 
 from kernelmill.authoring.workbench import Workbench
 from kernelmill.bundle import module_command
 from kernelmill.execution.host import INTERPRETER, find_gpu, label_of
+from stand_in import stand_in_nvml
 
 CHECKOUT = Path(__file__).parents[1]
 GPU = label_of(gpu.name) if (gpu := find_gpu()) else "nvidia-none"
@@ -111,10 +113,9 @@ class StandIns:
     def __init__(self, folder, patch, count=1, memory_mib=80000):
         self._settings = folder / "stand_in.json"
         self.set()
-        rows = "".join(f"echo '{at}, GPU-{at}, NVIDIA Stand-in, 580.1, {memory_mib}'\n" for at in range(count))
-        (folder / "nvidia-smi").write_text(f"#!/bin/sh\n{rows}")
-        (folder / "nvidia-smi").chmod(0o755)
-        patch.setenv("PATH", str(folder), prepend=os.pathsep)
+        gpus = [{"uuid": f"GPU-{at}", "memory_mib": memory_mib} for at in range(count)]
+        patch.setenv("STAND_IN_GPUS", json.dumps(gpus))
+        stand_in_nvml.install(pynvml, patch.setattr)
         patch.setenv("PYTHONPATH", str(CHECKOUT / "tests" / "stand_in"), prepend=os.pathsep)
         patch.setenv("STAND_IN", str(self._settings))
         patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

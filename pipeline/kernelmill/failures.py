@@ -90,6 +90,7 @@ KINDS = {
     ),
     "patches": Kind("disqualified", "own-result", "patches {message}"),
     "unsupported": Kind("unsupported", "unsupported"),
+    "needs-larger-gpu": Kind("unsupported", "resources", "fits {variant}, but not this GPU: {message}"),
     "needs-gpu": Kind("unsupported", "unsupported", "needs a GPU: {message}"),
 }
 

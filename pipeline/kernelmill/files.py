@@ -1,5 +1,6 @@
 """Content hashes, and writes that are never seen half done."""
 
+import contextlib
 import fcntl
 import hashlib
 import os
@@ -39,7 +40,8 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 def append_line(path: Path, line: str) -> None:
     """First drops what a full disk or a crash has left of an earlier line."""
     with path.open("a+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        with contextlib.suppress(OSError):  # a file system without locks
+            fcntl.flock(file, fcntl.LOCK_EX)
         size = file.seek(0, os.SEEK_END)
         if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
             file.truncate(path.read_bytes().rfind(b"\n") + 1)

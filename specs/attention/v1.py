@@ -62,6 +62,8 @@ def tiling(q, k, causal):
     """The rows of a tile, the kernels' last arguments, and their options."""
     (_, H, T, D), (_, G, S, _) = q.shape, k.shape
     block, warps = (32, 8) if q.dtype == torch.float32 or D > 128 else (64, 4)
+    if D * q.itemsize > 512 and torch.cuda.get_device_properties(q.device).shared_memory_per_block_optin < 2**17:
+        block = 16  # an RTX card has 99 KB
     sizes = T, S, D, H // G, D**-0.5, causal, block, triton.next_power_of_2(D)
     return block, sizes, {"num_warps": warps, "num_stages": 1 if D * q.itemsize > 512 else 2}
 

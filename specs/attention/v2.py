@@ -26,6 +26,12 @@ CONFIGS = [
 WIDE_HEADS = {"block_m": 64, "block_n": 64, "warps": 4, "stages": 2, "queries": [64, 32, 4, 2], "keys": [32, 32, 8, 2]}
 # Exact products miss the tensor cores.
 FLOAT32 = {"block_m": 32, "block_n": 32, "warps": 8, "stages": 1, "queries": [32, 32, 8, 1], "keys": [32, 32, 8, 1]}
+# For GPUs other than Hopper, by the most bytes in a head. These fit 99 KB.
+COMPACT = {
+    256: {"block_m": 64, "block_n": 64, "warps": 4, "stages": 2, "queries": [64, 32, 4, 2], "keys": [64, 32, 4, 2]},
+    512: {"block_m": 32, "block_n": 32, "warps": 8, "stages": 1, "queries": [32, 32, 8, 1], "keys": [32, 32, 8, 1]},
+    1024: {"block_m": 16, "block_n": 16, "warps": 8, "stages": 1, "queries": [16, 16, 8, 1], "keys": [16, 16, 8, 1]},
+}
 
 
 @triton.jit
@@ -104,6 +110,9 @@ def attend(
 def tiling(q, config):
     """By default, small tiles if the large ones would leave SMs idle."""
     B, H, T, D = q.shape
+    if torch.cuda.get_device_capability(q.device) != (9, 0):
+        most = max(triton.next_power_of_2(D * q.itemsize), 128 * q.itemsize)
+        return config if config and most == 256 else COMPACT[most]
     if q.dtype == torch.float32 or D > 128:
         return FLOAT32 if q.dtype == torch.float32 else WIDE_HEADS
     sms = torch.cuda.get_device_properties(q.device).multi_processor_count

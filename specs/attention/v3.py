@@ -2,7 +2,8 @@
 
 TMA computes the addresses and fills what lies past a head's last row or channel with zeros, so the loop is left with
 the products and the softmax. It follows strides too: heads that are views of a [B, S, H, D] projection are read in
-place. An input whose rows are not dense, or do not begin on 16 bytes, is copied first.
+place. An input whose rows are not dense, or do not begin on 16 bytes, is copied first. Before Hopper, Triton turns
+the descriptors into plain loads.
 Traffic: as v2.
 """
 
@@ -12,8 +13,6 @@ import torch
 import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
-
-REQUIRES = "sm_90"
 
 BAND = tl.constexpr(8)  # 16 MiB of keys and values at S = 4096 and D = 128
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -31,6 +30,12 @@ CONFIGS = [
 WIDE_HEADS = {"block_m": 64, "block_n": 64, "warps": 4, "stages": 2, "queries": [64, 32, 4, 2], "keys": [32, 32, 8, 2]}
 # Exact products miss the tensor cores.
 FLOAT32 = {"block_m": 32, "block_n": 32, "warps": 8, "stages": 1, "queries": [32, 32, 8, 1], "keys": [32, 32, 8, 1]}
+# For GPUs other than Hopper, by the most bytes in a head. These fit 99 KB.
+COMPACT = {
+    256: {"block_m": 64, "block_n": 64, "warps": 4, "stages": 2, "queries": [64, 32, 4, 2], "keys": [64, 32, 4, 2]},
+    512: {"block_m": 32, "block_n": 32, "warps": 8, "stages": 1, "queries": [32, 32, 8, 1], "keys": [32, 32, 8, 1]},
+    1024: {"block_m": 16, "block_n": 16, "warps": 8, "stages": 1, "queries": [16, 16, 8, 1], "keys": [16, 16, 8, 1]},
+}
 
 
 @triton.jit
@@ -110,6 +115,9 @@ def tiles_of(x, rows):
 def tiling(q, config):
     """By default, small tiles if the large ones would leave SMs idle."""
     B, H, T, D = q.shape
+    if torch.cuda.get_device_capability(q.device) != (9, 0):
+        most = max(triton.next_power_of_2(D * q.itemsize), 128 * q.itemsize)
+        return config if config and most == 256 else COMPACT[most]
     if q.dtype == torch.float32 or D > 128:
         return FLOAT32 if q.dtype == torch.float32 else WIDE_HEADS
     sms = torch.cuda.get_device_properties(q.device).multi_processor_count

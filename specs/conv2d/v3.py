@@ -13,8 +13,6 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-REQUIRES = "sm_90"
-
 # A tile is block_m pixels by block_n filters, and `resident` programs share an SM.
 CONFIGS = [
     {"block_m": 256, "block_n": 64, "warps": 4, "stages": 4, "resident": 1},
@@ -25,6 +23,8 @@ CONFIGS = [
     {"block_m": 256, "block_n": 64, "warps": 8, "stages": 4, "resident": 1},
     {"block_m": 128, "block_n": 64, "warps": 4, "stages": 4, "resident": 2},
 ]
+# For GPUs other than Hopper. It fits 99 KB, and before Hopper Triton turns the descriptors into plain loads.
+COMPACT = {"block_m": 128, "block_n": 64, "warps": 4, "stages": 3, "resident": 1}
 
 
 @triton.jit(do_not_specialize=["pixels", "H", "W", "R", "P", "Q", "stride", "padding"])
@@ -118,7 +118,8 @@ def launch_boxes(x, weight, out, stride, padding, config):
         x, out = x.view(1, 1, -1, C), out.view(1, 1, -1, K)
     (B, H, W, _), (_, P, Q, _) = x.shape, out.shape
     sms = torch.cuda.get_device_properties(x.device).multi_processor_count
-    config = config or default_config(B * P * Q, K, sms)
+    is_hopper = torch.cuda.get_device_capability(x.device) == (9, 0)
+    config = config or (default_config(B * P * Q, K, sms) if is_hopper else COMPACT)
     block_n, block_k = config["block_n"], min(C & -C, 64)  # it divides C, so no step straddles two taps
     box_b, box_p, box_q = box_of(config["block_m"], (B, P, Q))
     cells = [B, H // stride, stride, W // stride, stride * C]

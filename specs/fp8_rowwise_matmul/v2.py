@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-REQUIRES = "sm_90"
+REQUIRES = "sm_89"
 
 BAND = tl.constexpr(16)
 TERMS = tl.constexpr(128)

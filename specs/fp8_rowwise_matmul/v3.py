@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-REQUIRES = "sm_90"
+REQUIRES = "sm_89"
 
 TERMS = tl.constexpr(128)  # that the tensor cores sum by themselves, with 13 bits
 SKINNY = 64  # rows of a, up to which they fit one instruction
@@ -21,6 +21,7 @@ SKINNY = 64  # rows of a, up to which they fit one instruction
 DEFAULT = {"tile": [256, 128, 8, 4], "band": 8, "schedule": "fused", "skinny": [32, 8]}
 # Two of these programs fit an SM, and one adds while the other multiplies.
 PAIRED = {"tile": [128, 128, 4, 3], "band": 16, "schedule": "single", "skinny": [16, 8]}
+COMPACT = PAIRED | {"tile": [128, 64, 4, 3], "skinny": [32, 6]}  # for GPUs other than Hopper: it fits 99 KB
 CONFIGS = [
     DEFAULT,
     DEFAULT | {"band": 16, "skinny": [32, 12]},
@@ -131,6 +132,7 @@ def multiply_narrow(a, b, scales, c, block_n, stages):
 def solve(a, b, scale_a, scale_b, config=None):
     scales, c = (scale_a.contiguous(), scale_b.contiguous()), a.new_empty((len(a), len(b)), dtype=torch.bfloat16)
     sms = torch.cuda.get_device_properties(a.device).multi_processor_count
+    config = config or (None if torch.cuda.get_device_capability(a.device) == (9, 0) else COMPACT)
     filling = [choice for choice in (DEFAULT, PAIRED) if count_tiles(c, choice["tile"]) > sms // 2]
     if len(a) <= SKINNY:
         multiply_narrow(a, b, scales, c, *(config or DEFAULT)["skinny"])

@@ -12,8 +12,6 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-REQUIRES = "sm_90"
-
 FEW_ROWS = 16  # in the mean group, up to which a tall tile would be nearly empty
 
 TALL = {"block_m": 128, "block_n": 128, "block_k": 64, "warps": 4, "stages": 3}

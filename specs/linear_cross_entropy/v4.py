@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-REQUIRES = "sm_90"
+REQUIRES = "sm_90a"
 
 IGNORED = tl.constexpr(-100)
 GAIN = tl.constexpr(2.0**15)  # on the logits' gradient, or float16 would lose what a scaled loss makes large again

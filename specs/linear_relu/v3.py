@@ -11,14 +11,14 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-REQUIRES = "sm_90"
-
 SKINNY = 32  # rows of x, up to which a tile of 16 rows wastes less than a tall one
 
 # A tile is [rows, columns, terms, warps, stages]. A skinny product takes the `skinny` one and nothing else.
 DEFAULT = {"tile": [128, 256, 64, 8, 4], "band": 8, "fused": True, "programs_per_sm": 1, "skinny": [16, 32, 256, 4, 5]}
 # Two of these programs fit an SM, and one stores while the other multiplies.
 PAIRED = DEFAULT | {"tile": [128, 128, 64, 4, 3], "band": 16, "programs_per_sm": 2}
+# For GPUs other than Hopper. It fits 99 KB, and before Hopper Triton turns the descriptors into plain loads.
+COMPACT = DEFAULT | {"tile": [128, 128, 32, 4, 4], "skinny": [16, 32, 128, 4, 5]}
 CONFIGS = [
     DEFAULT,
     DEFAULT | {"band": 16, "skinny": [16, 32, 128, 4, 9]},
@@ -104,6 +104,8 @@ def by_tma(x, weight, bias, out, sms, config):
 
 def default_config(out, sms):
     """The largest tile that keeps most of the card at work."""
+    if torch.cuda.get_device_capability(out.device) != (9, 0):
+        return COMPACT
     filling = [config for config in (DEFAULT, PAIRED) if count_tiles(out, config["tile"]) > sms // 2]
     return filling[0] if filling else DEFAULT | {"tile": [64, 64, 128, 4, 4]}
 

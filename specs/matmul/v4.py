@@ -16,7 +16,7 @@ REQUIRES = "sm_90"
 BAND = tl.constexpr(8)
 SKINNY = 32  # rows of a, up to which a tile of 16 rows wastes less than a tall one
 SHORTEST_SLICE = 256  # a multiple of every BLOCK_K
-TILE_M, TILE_N, TILE_K = 128, 256, 64
+TILE, COMPACT = (128, 256, 64), (128, 128, 32)  # the second fits the 99 KB of an RTX card
 
 
 @triton.jit
@@ -97,9 +97,10 @@ def solve(a, b):
     if a.dtype == torch.float32 or M <= SKINNY or not aligned:
         multiply_in_slices(a, b, c, sms)
         return c
-    a_desc = TensorDescriptor(a, [M, K], [K, 1], [TILE_M, TILE_K])
-    b_desc = TensorDescriptor(b, [K, N], [N, 1], [TILE_K, TILE_N])
-    c_desc = TensorDescriptor(c, [M, N], [N, 1], [TILE_M, TILE_N])
-    tiles = triton.cdiv(M, TILE_M) * triton.cdiv(N, TILE_N)
+    tile_m, tile_n, tile_k = COMPACT if torch.cuda.get_device_capability(a.device)[0] == 12 else TILE
+    a_desc = TensorDescriptor(a, [M, K], [K, 1], [tile_m, tile_k])
+    b_desc = TensorDescriptor(b, [K, N], [N, 1], [tile_k, tile_n])
+    c_desc = TensorDescriptor(c, [M, N], [N, 1], [tile_m, tile_n])
+    tiles = triton.cdiv(M, tile_m) * triton.cdiv(N, tile_n)
     matmul_persistent[(min(sms, tiles),)](a_desc, b_desc, c_desc, M, N, K, sms, num_warps=8, num_stages=3)
     return c

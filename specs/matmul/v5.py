@@ -22,6 +22,7 @@ SHORTEST_SLICE = 256  # a multiple of every BLOCK_K
 # `slices` is 0, else through pointers with K in that many parts. The other keys are for all other products.
 TILES = [128, 256, 64, 4], [128, 128, 64, 5], [64, 128, 128, 4], [64, 64, 128, 6], [64, 32, 256, 4]
 DEFAULT = {"tile": TILES[0], "band": 16, "schedule": "fused", "skinny": [64, 128, 8], "slices": 0}
+COMPACT = DEFAULT | {"tile": [128, 128, 32, 4], "skinny": [64, 64, 6]}  # for GPUs other than Hopper: it fits 99 KB
 CONFIGS = [
     DEFAULT,
     DEFAULT | {"band": 8, "skinny": [64, 256, 5]},
@@ -148,6 +149,8 @@ def multiply_in_slices(a, b, c, tile, wanted):
 def default_config(c, K, sms):
     """The largest tile that keeps most of the card at work. A long sum into a few narrow tiles is split."""
     M, N = c.shape
+    if torch.cuda.get_device_capability(c.device) != (9, 0):
+        return COMPACT
     if M > SKINNY:
         filling = [tile for tile in TILES if tile[0] < 2 * M and count_tiles(c, tile) > sms // 2]
         return DEFAULT | {"tile": filling[0] if filling else TILES[-1]}

@@ -5,15 +5,17 @@ import os
 import shutil
 import ssl
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from kernelmill.bundle import module_command
 from support import ADD, ADD_SPEC, CHECKOUT, INTERPRETER, SLURM, WRONG, Workspace
 
 pytestmark = pytest.mark.apptainer
 
-ONLY_INSIDE = "import sys\nassert sys.prefix == '/opt/venv'\n"
+ONLY_INSIDE = "import os, sys\nassert sys.prefix == '/opt/venv' and not {'CC', 'PYTHONPATH'} & {*os.environ}\n"
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +44,10 @@ def first_run(base, tmp_path_factory):
         patch.setenv("APPTAINER_NO_MOUNT", "tmp")
         patch.setenv("TMPDIR", str(root / "temporary"))
         patch.setenv("TRITON_CACHE_DIR", str(root / "cache"))
+        (workspace.root / "hosts").mkdir()
+        (workspace.root / "hosts/torch.py").write_text("raise ImportError('the torch of the host')")
+        patch.setenv("PYTHONPATH", str(workspace.root / "hosts"))
+        patch.setenv("CC", "/opt/site/gcc")
         assert "environment" in workspace.run(flags=["--dry-run"])
         assert not list(Path(os.environ["KERNELMILL_IMAGE_DIR"]).iterdir())
         run = workspace.start()
@@ -120,6 +126,38 @@ def test_check_works_in_the_container_and_sees_a_change_to_the_users_package(ima
     assert "\nvalidate " not in workspace.run(flags=["--dry-run"])
     (own_code.parent / "site/our_package.py").write_text(ONLY_INSIDE + ADD)
     assert "\nvalidate " in workspace.run(flags=["--dry-run"])
+
+
+def test_doctor_probes_in_the_image(first_run, base, tmp_path):
+    (tmp_path / "profiles/default").mkdir(parents=True)
+    (tmp_path / "profiles/default/config.yaml").write_text(f"config: [base={base}, device={INTERPRETER}]")
+    doctor = [*module_command(sys.executable, "kernelmill.__main__"), "doctor"]
+    assert "interpreter, in the image" in subprocess.run(doctor, cwd=tmp_path, capture_output=True, text=True).stdout
+
+
+# Gives the container just what `docker run` is told to give it.
+DOCKER = """#!{python}
+import os, sys
+words, flags = sys.argv[1:], ["--containall", "--no-eval", "--writable-tmpfs"]
+assert words[:3] == ["run", "--rm", "--init"]
+del words[:3]
+while words[0].startswith("--"):
+    flag, value, *words = words
+    if flag == "--env":
+        os.environ["APPTAINERENV_" + value.partition("=")[0]] = value.partition("=")[2]
+    flags += {{"--mount": [flag, value], "--workdir": ["--pwd", value], "--user": [], "--env": []}}[flag]
+os.execvp("apptainer", ["apptainer", "exec", *flags, *words])
+"""
+
+
+@pytest.mark.slow
+def test_dockers_command_line_serves_a_workspace_without_a_snakefile(image, workspace, tmp_path, monkeypatch):
+    (tmp_path / "docker").write_text(DOCKER.format(python=sys.executable))
+    (tmp_path / "docker").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("KERNELMILL_LOCK_DIR", str(tmp_path / "locks"))
+    workspace.add("add", ADD_SPEC, {"v1": ONLY_INSIDE + WRONG}).run(flags=["--docker", str(image)])
+    assert workspace.verdicts("add") == {"v1": "wrong"} and (tmp_path / "locks").stat().st_mode & 0o7777 == 0o1777
 
 
 def test_a_build_that_fails_says_why_and_what_else_to_do(apptainer, tmp_path):

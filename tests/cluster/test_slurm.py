@@ -78,6 +78,15 @@ def test_the_sbatch_example_runs_a_night_and_submits_the_next(slurm, workspace, 
     assert "measured again: add." in workspace.report("nightly.md")
 
 
+@pytest.mark.slow
+def test_a_run_inside_a_job_keeps_the_address_of_a_cluster_that_only_slurm_conf_names(slurm, workspace, tmp_path):
+    (tmp_path / "slurm.conf").write_text(slurm.ask("cat", "/etc/slurm/slurm.conf"))
+    hidden = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /etc/slurm && exec "$@"', "sh"]
+    workspace.prefix = [*slurm.prefix, *hidden, "env", "SLURM_JOB_ID=999", f"SLURM_CONF={tmp_path / 'slurm.conf'}"]
+    workspace.add("add", ADD_SPEC, {"v1": WRONG}).run(flags=SLURM)
+    assert workspace.verdicts("add") == {"v1": "wrong"} and len(slurm.jobs(workspace.root)) == 2
+
+
 @pytest.mark.skipif(GPU != "nvidia-none", reason="needs a host without a GPU")
 @pytest.mark.parametrize("device", [None, "h200"])
 def test_a_login_node_without_a_gpu_has_to_be_told_the_device(slurm, workspace, device):

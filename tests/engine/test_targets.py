@@ -39,7 +39,9 @@ def builds_of(workspace, version):
 
 
 def test_each_version_is_compiled_for_the_targets_that_it_allows(compiled):
-    assert builds_of(compiled, "v1") == dict.fromkeys(["sm_80", "sm_90", "sm_100", "gfx942"], "builds")
+    assert builds_of(compiled, "v1") == dict.fromkeys(
+        ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"], "builds"
+    )
     assert [target for target, outcome in builds_of(compiled, "v2").items() if outcome != "not tried"] == ["sm_90"]
     assert (builds_of(compiled, "v3")["sm_90"], builds_of(compiled, "v3")["gfx942"]) == ("builds", "does not fit")
     assert "compiled, not run" in compiled.report("portability.md")

@@ -3,12 +3,19 @@
 import importlib.machinery
 import sys
 
+import stand_in_nvml
+
 
 class Finder:
     """Waits for kernelmill to import its devices, so that a process that needs no torch imports none."""
 
     @staticmethod
     def find_spec(name, path, target=None):
+        if name == "pynvml":
+            found = importlib.machinery.PathFinder.find_spec(name)
+            run = found.loader.exec_module
+            found.loader.exec_module = lambda module: (run(module), stand_in_nvml.install(module))
+            return found
         if name != "kernelmill.engine.judge":
             return None
         import stand_in_gpu

@@ -98,8 +98,12 @@ class Counters(Instruments):
 
 class StandInGpu(InterpreterDevice):
     kind, has_clock, model = "cuda", True, "NVIDIA Stand-in"
-    budget = replace(InterpreterDevice.budget, chunked_bytes=2**20, timed_bytes=2**22)
     instruments = Counters()
+
+    @property
+    def budget(self):
+        elements = setting("elements", InterpreterDevice.budget.elements)  # that its memory has room for
+        return replace(InterpreterDevice.budget, elements=elements, chunked_bytes=2**20, timed_bytes=2**22)
 
     @property
     def identity(self):

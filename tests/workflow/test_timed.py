@@ -6,6 +6,9 @@ from itertools import accumulate
 
 import pytest
 
+from kernelmill.authoring.workbench import Workbench
+from kernelmill.export.selection import select_from
+from kernelmill.records.op import Behaviour
 from support import ADD, ADD_SPEC, WRONG, StandIns, Workspace, edited
 
 SPEC = edited(ADD_SPEC, "[float32, bfloat16]", "[float32]") + (
@@ -127,14 +130,24 @@ def test_without_cupti_every_figure_is_labelled_and_cupti_can_be_demanded(cards,
     assert "timer=cupti, but CUPTI gave 0" in workspace.run("timer=cupti", flags=["--retries", "0"], succeeds=False)
 
 
-def test_a_workload_is_timed_in_its_layouts(cards, tmp_path):
+def test_a_workload_is_timed_in_its_layouts_and_one_too_large_is_neither_ranked_nor_exported(
+    cards, tmp_path, monkeypatch
+):
     spec = edited(ADD_SPEC, "[N]", "[2, N]", ", bfloat16", "", "dtype: float32}", "layouts: {y: transposed}}")
+    spec += "  - {N: 5000}\n"
     slower_if_transposed = edited(
         reading_again("1 * y_step"), "n, BLOCK: ", "n, y_step, BLOCK: ", "n, BLOCK=", "n, step, BLOCK="
     )
     kernel = edited(slower_if_transposed, "    x, y = x.cont", "    step = int(y.stride(1) == 2)\n    x, y = x.cont")
-    cards.set()
-    workspace = Workspace(tmp_path, StandIns.LABEL).add("add", spec, {"v1": kernel})
-    (workload,) = workspace.check("add", "v1")["workloads"]
-    assert workload["workload"] == "N=3000 float32, y transposed"
-    assert workload["us"] == pytest.approx(4 * 6000 * 4 / 500 + 1, rel=0.02)  # with its fourth pass
+    cards.set(elements=8000)  # as on a GPU of 12 GB, the judge has no room for the second workload
+    others = {"v2": edited(kernel, "x + y", "y + x"), "v3": WRONG}
+    workspace = Workspace(tmp_path, StandIns.LABEL).add("add", spec, {"v1": kernel, **others})
+    workspace.judge()
+    first, _ = workspace.ops["add"]["workloads"]
+    assert first["versions_us"]["v1"] == pytest.approx(4 * 6000 * 4 / 500 + 1, rel=0.02)  # with its fourth pass
+    summary = workspace.report("summary.md")
+    assert "N=3000 float32, y transposed" in summary and "v1 (on 1 of 2 workloads)" in summary
+    assert "The ranking does not cover N=5000 float32" in summary
+    monkeypatch.chdir(workspace.root)
+    results = Workbench([f"device={StandIns.LABEL}", "container=off"]).results("add")
+    assert 6000 <= select_from(results, lambda _: Behaviour()).most_elements < 10000

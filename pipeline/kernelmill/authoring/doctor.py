@@ -2,75 +2,84 @@
 
 import contextlib
 import importlib.util
-import re
 import shutil
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from kernelmill.authoring.workbench import Workbench
+from kernelmill.authoring.workbench import Workbench, options_from
 from kernelmill.errors import KernelmillError
-from kernelmill.execution.host import Gpu, find_gpus, software
+from kernelmill.execution.cuda_cpp import NINJA, NVCC, find_nvcc
+from kernelmill.execution.host import Gpu, find_gpus, installed_gpus, release_of, software, why_not_shared
 from kernelmill.model import Model
-from kernelmill.workspace.container.image import runtime
+from kernelmill.workspace.container.image import choose_image, runtime
 
 _OLDEST = {"torch": (2, 11), "triton": (3, 6)}
 _NEEDS_A_GPU = "it needs a GPU"
 
+Status = Literal["ok", "absent", "broken"]  # a run can do without what is absent
+
 
 class Finding(Model):
     part: str
-    status: Literal["ok", "absent", "broken"]  # a run can do without what is absent
+    status: Status
     found: str
     remedy: str | None = None
 
 
 def examine() -> list[Finding]:
     try:
-        gpus = list(find_gpus().values())
+        installed, gpus = installed_gpus(), list(find_gpus().values())
     except KernelmillError as error:
-        return [Finding(part="driver", status="broken", found=str(error), remedy="reload the driver, or reboot")]
-    packages = [_package(name) for name in _OLDEST]
-    probed = _probe(gpus) if all(finding.status == "ok" for finding in packages) else []
-    return [*_hardware(gpus), *packages, *probed, _apptainer(), _slurm()]
-
-
-def _hardware(gpus: list[Gpu]) -> Iterator[Finding]:
-    if gpus:
-        yield Finding(part="GPU", status="ok", found=f"{len(gpus)} x {gpus[0].name}, {gpus[0].memory_mib} MiB")
-        yield Finding(part="driver", status="ok", found=gpus[0].driver)
-        return
-    remedy = "to time kernels, use a host with an NVIDIA GPU, and do not hide it with CUDA_VISIBLE_DEVICES"
-    yield Finding(part="GPU", status="absent", found="none: kernels are judged under the interpreter", remedy=remedy)
-    if not shutil.which("nvidia-smi"):
-        yield Finding(
-            part="driver", status="absent", found="no nvidia-smi", remedy="with a GPU, install NVIDIA's driver"
-        )
+        remedy = "reinstall NVIDIA's driver, or reboot after an upgrade"
+        installed, gpus, driver = [], [], Finding(part="driver", status="broken", found=str(error), remedy=remedy)
     else:
-        works, said = _ask("nvidia-smi", "-L")
-        remedy = "" if works else "reinstall NVIDIA's driver, or reboot after an upgrade"
-        yield Finding(part="driver", status="ok" if works else "broken", found=said, remedy=remedy or None)
+        driver = _driver(installed)
+    packages, (container, is_ready) = [_package(name) for name in _OLDEST], _container(gpus)
+    findings = [_gpu(gpus), driver, *packages]
+    can_probe = all(finding.status != "broken" for finding in (findings[0], *packages * (not is_ready)))
+    return [*findings, *(_probe(gpus, is_ready) if can_probe else []), _cuda_cpp(), container, _slurm()]
+
+
+def _gpu(gpus: list[Gpu]) -> Finding:
+    if not gpus:
+        remedy = "to time kernels, use a host with an NVIDIA GPU, and do not hide it with CUDA_VISIBLE_DEVICES"
+        return Finding(
+            part="GPU", status="absent", found="none: kernels are judged under the interpreter", remedy=remedy
+        )
+    why = why_not_shared(gpus[0])
+    found = f"{len(gpus)} x {gpus[0].name}, {gpus[0].memory_mib} MiB"
+    return Finding(part="GPU", status="broken" if why else "ok", found=found, remedy=why)
+
+
+def _driver(gpus: list[Gpu]) -> Finding:
+    if gpus:
+        return Finding(part="driver", status="ok", found=f"{gpus[0].driver}, for CUDA up to {gpus[0].cuda}")
+    return Finding(part="driver", status="absent", found="none", remedy="with a GPU, install NVIDIA's driver")
 
 
 def _package(name: str) -> Finding:
     version, oldest = software()[name], _OLDEST[name]
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) >= oldest:
+    if release_of(version) >= oldest:
         return Finding(part=name, status="ok", found=version)
     return Finding(part=name, status="broken", found=version, remedy=f'pip install "{name}>={oldest[0]}.{oldest[1]}"')
 
 
-def _probe(gpus: list[Gpu]) -> Iterator[Finding]:
-    """As the `environment` rule does, on the host."""
+def _probe(gpus: list[Gpu], in_image: bool) -> Iterator[Finding]:
+    """As the `environment` rule does."""
     try:
-        record = Workbench(["container=off"]).engine.using(keeps_spares=False).probe().value
+        record = Workbench([] if in_image else ["container=off"]).engine.using(keeps_spares=False).probe().value
     except KernelmillError as error:
         remedy = "install a C compiler and Python's headers, which Triton needs"
-        if gpus and "CUDA" in str(error):
+        if "CUDA IPC" in str(error) or "hook" in str(error):
+            remedy = ""  # the error has it
+        elif gpus and "CUDA" in str(error):
             remedy = f"install a build of torch for a CUDA that driver {gpus[0].driver} supports, or a newer driver"
-        yield Finding(part="kernels", status="broken", found=str(error), remedy=remedy)
+        yield Finding(part="kernels", status="broken", found=str(error), remedy=remedy or None)
         return
-    yield Finding(part="kernels", status="ok", found=f"a trivial one compiles, and runs on {record.platform.name}")
+    where = f"{record.platform.name}, {'in the image' if in_image else 'on the host'}"
+    yield Finding(part="kernels", status="ok", found=f"a trivial one compiles, and runs on {where}")
     if not record.ceilings:
         yield Finding(part="timer", status="absent", found=_NEEDS_A_GPU)
     elif record.without_cupti:
@@ -87,13 +96,37 @@ def _probe(gpus: list[Gpu]) -> Iterator[Finding]:
         yield Finding(part="sanitizer", status="ok", found="compute-sanitizer finds a planted fault")
 
 
-def _apptainer() -> Finding:
+def _cuda_cpp() -> Finding:
+    remedies = {NVCC: "install the CUDA toolkit, or set CUDA_HOME", NINJA: "pip install ninja"}
+    if lacking := [name for name, path in ((NVCC, find_nvcc()), (NINJA, shutil.which(NINJA))) if not path]:
+        remedy = f"for versions in CUDA C++: {'; '.join(map(remedies.__getitem__, lacking))}"
+        return Finding(part="CUDA C++", status="absent", found=f"no {' and no '.join(lacking)}", remedy=remedy)
+    return Finding(part="CUDA C++", status="ok", found="nvcc and ninja")
+
+
+def _container(gpus: list[Gpu]) -> tuple[Finding, bool]:
+    """Also whether a run here would use an image that exists."""
+
+    def found(status: Status, words: str, remedy: str | None = None) -> Finding:
+        return Finding(part="Apptainer", status=status, found=words, remedy=remedy)
+
     if not (program := runtime()):
         remedy = "to run in the CUDA image, install Apptainer or load its module"
-        return Finding(part="Apptainer", status="absent", found="not on the PATH: rules run on the host", remedy=remedy)
+        return found("absent", "not on the PATH: rules run on the host", remedy), False
     works, said = _ask(program, "--version")
-    remedy = "" if works else "reinstall Apptainer, or run with --config container=off"
-    return Finding(part="Apptainer", status="ok" if works else "broken", found=said, remedy=remedy or None)
+    if not works:
+        return found("broken", said, "reinstall Apptainer, or run with --config container=off"), False
+    try:
+        image, why = choose_image(options_from(()), next(iter(gpus), None))
+    except KernelmillError as error:
+        return found("broken", str(error)), False
+    if not image:
+        remedy = (
+            None if why == "container=off" else "to run in a container, name an image that suits: --config image=PATH"
+        )
+        return found("absent", f"rules run on the host, since {why}", remedy), False
+    state = "the first run builds the image, which has not been tried" if image.source else str(image.path)
+    return found("ok", f"{said}; {state}"), not image.source
 
 
 def _slurm() -> Finding:

@@ -26,14 +26,14 @@ from kernelmill.report.summarise import summarise, summarise_refusal
 from kernelmill.spec.kernel import Kernel
 from kernelmill.workflow.command import default_config
 from kernelmill.workflow.direct import DirectRun
-from kernelmill.workspace.container.binds import IMAGE_PYTHON, Container
+from kernelmill.workspace.container.binds import IMAGE_PYTHON, Container, without_the_hosts
 from kernelmill.workspace.container.image import build, choose_image
 from kernelmill.workspace.kept_cases import keep_cases, kept_cases
 from kernelmill.workspace.layout import Layout
 from kernelmill.workspace.plan import OpPlan, Plan, plan_op, plan_workspace
 from kernelmill.workspace.repair import repair
 from kernelmill.workspace.retry import judge_again
-from kernelmill.workspace.settings import read_options, settle, unusual
+from kernelmill.workspace.settings import Options, read_options, settle, unusual
 from kernelmill.workspace.shown import Variant, choose_shown, shown_plan
 from kernelmill.workspace.tidy import tidy
 from kernelmill.workspace.turn import only_one, take_turn
@@ -47,11 +47,12 @@ _supervisors: dict[tuple[str, ...], Supervisor] = {}  # by container, so that a 
 class Workbench:
     def __init__(self, config: Sequence[str] = (), progress: Progress = lambda _: None) -> None:
         """`config` holds NAME=VALUE words."""
-        options = self.options = read_options(dict(map(_setting, list(config) or default_config())))
+        options = self.options = options_from(config)
         if options.nightly or options.strict:
             raise UsageError("nightly and strict are settings of `kernelmill run` alone")
-        self._image, self._gpus, self.progress = choose_image(options, demanded=False), find_gpus(), progress
+        self._gpus, self.progress = find_gpus(), progress
         self.gpu = next(iter(self._gpus.values()), None)
+        self._image, _ = choose_image(options, self.gpu)
         self.settings = settle(options, self.gpu, self._image.identity if self._image else None)
         self.layout = Layout(self.settings.device)
 
@@ -63,8 +64,8 @@ class Workbench:
             build(self._image)
             container = Container.of(self._image.path)
             command = container.command(with_gpu=self.settings.kind == "cuda")
-            key = (self.settings.key, *command)
-            _supervisors[key] = _supervisors.get(key) or Supervisor(IMAGE_PYTHON, command)
+            key = (self.settings.key, *command, *without_the_hosts())
+            _supervisors[key] = _supervisors.get(key) or Supervisor(IMAGE_PYTHON, [*command, *without_the_hosts()])
             variables |= container.variables | {SUPERVISOR: _supervisors[key].address}
         return Engine(self.settings, variables, tick=lambda: self.progress(None), keeps_spares=True)
 
@@ -150,7 +151,12 @@ class Workbench:
 
     def _run(self) -> DirectRun:
         several = self.settings.kind == "cuda" and len(self._gpus) > 1
-        return DirectRun(self.engine, {gpu.uuid: name for name, gpu in self._gpus.items() if several}, self.progress)
+        return DirectRun(self.engine, list(self._gpus) if several else [], self.progress)
+
+
+def options_from(config: Sequence[str]) -> Options:
+    """With no words, the workspace's own."""
+    return read_options(dict(map(_setting, list(config) or default_config())))
 
 
 def _setting(word: str) -> tuple[str, object]:

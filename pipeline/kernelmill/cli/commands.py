@@ -30,6 +30,7 @@ from kernelmill.report import wording
 from kernelmill.spec.loader import SPECS, load_spec
 from kernelmill.workflow.command import snakemake_command
 from kernelmill.workflow.manifest import MANIFEST, Manifest
+from kernelmill.workspace.container.docker import in_docker
 from kernelmill.workspace.layout import Layout
 from kernelmill.workspace.plan import demand_workspace
 from kernelmill.workspace.prune import delete_records, outdated_folders
@@ -40,6 +41,10 @@ _RANDOM = "it is random, and a kernel's draws could not be repeated for its grad
 
 
 def _run(args: Namespace) -> Outcome:
+    if args.docker:
+        demand_workspace()
+        docker = in_docker(args.docker, ["run", *["--nightly"] * args.nightly, *["--json"] * args.json, *args.flags])
+        os.execv(docker[0], docker)
     command, variables = snakemake_command(args.flags), {**os.environ, **({NIGHTLY: "1"} if args.nightly else {})}
     if not args.json:
         os.execve(command[0], command, variables)  # so Snakemake's signals and exit status are the command's

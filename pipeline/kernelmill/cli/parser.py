@@ -50,13 +50,15 @@ def make_parser() -> argparse.ArgumentParser:
     check.add_argument("--force", action="store_true", help="judge it again even if it has a verdict")
     check.add_argument("--op", help="for a file outside specs/, which is copied there as the op's next version")
 
-    command(
+    run = command(
         "run",
         "run the pipeline in this workspace",
-        usage="kernelmill run [--nightly] [--json] [SNAKEMAKE FLAGS]",
+        usage="kernelmill run [--nightly] [--docker IMAGE] [--json] [SNAKEMAKE FLAGS]",
         description="Runs the pipeline on all cores. Every other flag goes to Snakemake, as in --config ops=softmax.",
         allow_abbrev=False,
-    ).add_argument(
+    )
+    run.add_argument("--docker", metavar="IMAGE", help="run it all in a Docker container of that image")
+    run.add_argument(
         "--nightly",
         action="store_true",
         help="judge and time all again, and compare with the history; exits with 3 for a regression",

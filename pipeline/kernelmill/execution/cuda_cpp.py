@@ -5,7 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
-NVCC = "nvcc"  # as REQUIRES names it
+NVCC, NINJA = "nvcc", "ninja"  # as REQUIRES names them
 
 
 def is_cuda_cpp(source: bytes) -> bool:
@@ -19,9 +19,9 @@ def is_cuda_cpp(source: bytes) -> bool:
 
 
 def needs_of(source: bytes, requires: str | None) -> list[str]:
-    """The words of its REQUIRES, and nvcc if torch is to build it."""
+    """The words of its REQUIRES, and the programs with which torch builds it."""
     words = (requires or "").replace(",", " ").split()
-    return [*words, NVCC] if NVCC not in words and b"cpp_extension" in source and is_cuda_cpp(source) else words
+    return list(dict.fromkeys([*words, NVCC, NINJA])) if b"cpp_extension" in source and is_cuda_cpp(source) else words
 
 
 def needs_more_than_triton(source: bytes, requires: str | None) -> bool:

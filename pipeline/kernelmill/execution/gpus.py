@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from kernelmill.execution.host import Gpu, open_lock_file
@@ -19,25 +19,25 @@ def jobs_per_gpu(memory_mib: int) -> int:
 
 
 @contextlib.contextmanager
-def take_gpu(gpus: Mapping[str, str], home: Path | None = None) -> Iterator[str]:
-    """The GPU with the fewest jobs of any workspace. `GPUs` has, by UUID, what CUDA_VISIBLE_DEVICES calls each.
+def take_gpu(gpus: Sequence[str], home: Path | None = None) -> Iterator[str]:
+    """The UUID of the GPU with the fewest jobs of any workspace.
 
-    All jobs with one `home` get the GPU that the first of them got, for as long as it is among `GPUs`.
+    All jobs with one `home` get the GPU that the first of them got, for as long as it is among `gpus`.
     """
     with contextlib.ExitStack() as seat:
         if home is None:
             uuid = _sit_down(seat, list(gpus))
         else:
             home.parent.mkdir(parents=True, exist_ok=True)
-            with home.open("a+", errors="replace") as file:
-                fcntl.flock(file, fcntl.LOCK_EX)
+            with open_lock_file("homes") as lock, home.open("a+", errors="replace") as file:
+                fcntl.flock(lock, fcntl.LOCK_EX)
                 file.seek(0)
                 known = file.read()
                 uuid = _sit_down(seat, [known] if known in gpus else list(gpus))
                 if uuid != known:
                     file.truncate(0)
                     file.write(uuid)
-        yield gpus[uuid]
+        yield uuid
 
 
 @contextlib.contextmanager

@@ -1,27 +1,38 @@
 """What can be learned about the machine in a few milliseconds, without importing torch."""
 
 import contextlib
+import functools
 import importlib.metadata
+import json
 import os
 import platform
 import re
-import shutil
 import subprocess
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from kernelmill.bundle import module_command
 from kernelmill.errors import MachineFault
 
 INTERPRETER = "cpu-interpreter"
+_LISTER = "kernelmill.execution.cuda_devices"
+NEWEST_TRITON = (3, 9)  # that the hooks into its internals are tested with
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """Or a MIG slice of one."""
+
     name: str
     driver: str
     memory_mib: int
     uuid: str = ""
+    cuda: int = 0  # the newest major version that the driver supports; 0: not known
+    is_exclusive: bool = False  # it takes one process at a time
+    is_sliced: bool = False
 
 
 def label_of(gpu_name: str) -> str:
@@ -35,35 +46,87 @@ def find_gpu() -> Gpu | None:
 
 
 def find_gpus() -> dict[str, Gpu]:
-    """The first visible GPU and the others of its model, by what CUDA_VISIBLE_DEVICES may call each."""
+    """The first visible GPU and the others of its model, by UUID."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = _installed_gpus() if visible is None or visible.strip()[:1] not in ("", "-") else {}
-    found: dict[str, Gpu] = {}
-    for wanted in [gpu.uuid for gpu in gpus.values()] if visible is None else map(str.strip, visible.split(",")):
-        gpu = gpus.get(wanted) or next((gpu for gpu in gpus.values() if gpu.uuid.startswith(wanted)), None)
-        if len(gpus) == 1:  # a scheduler that hides the other GPUs may still give this one's number on the whole host
-            (gpu,) = gpus.values()
-        if not wanted or not gpu or gpu in found.values():
-            break  # as CUDA does
-        found[wanted] = gpu
-    first = next(iter(found.values()), None)
-    return {wanted: gpu for wanted, gpu in found.items() if first and gpu.name == first.name}
-
-
-def _installed_gpus() -> dict[str, Gpu]:
-    """By index."""
-    if not shutil.which("nvidia-smi"):
-        return {}
-    query = ["nvidia-smi", "--query-gpu=index,uuid,name,driver_version,memory.total", "--format=csv,noheader,nounits"]
     try:
-        listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=False).stdout
-    except subprocess.TimeoutExpired:
-        raise MachineFault(f"nvidia-smi does not answer; fix the driver, or use device={INTERPRETER}") from None
-    rows = [fields for line in listing.splitlines() if len(fields := line.split(", ")) == 5]
-    return {
-        index: Gpu(name, driver, int(memory) if memory.isdigit() else 0, uuid)
-        for index, uuid, name, driver, memory in rows
-    }
+        gpus = installed_gpus() if visible is None or visible.strip()[:1] not in ("", "-") else []
+    except MachineFault:  # `doctor` tells of that
+        return {}
+    if len({gpu.name for gpu in gpus}) > 1 or any(gpu.is_sliced for gpu in gpus):
+        gpus = list(_as_cuda_sees(tuple(gpus), visible, os.environ.get("CUDA_DEVICE_ORDER")))
+    elif visible is not None and len(gpus) > 1:  # a scheduler that shows one GPU may give its number on the whole host
+        gpus = list(_named_in(visible, gpus))
+    return {gpu.uuid: gpu for gpu in gpus if gpu.name == gpus[0].name}
+
+
+def installed_gpus() -> list[Gpu]:
+    """In the order of their buses. Raises MachineFault if a driver is installed and does not work."""
+    import pynvml  # most jobs can spare its import
+
+    def ask(query: Callable[[Any], Any], handle: Any, unknown: Any) -> Any:
+        with contextlib.suppress(pynvml.NVMLError):
+            return query(handle)
+        return unknown
+
+    try:
+        pynvml.nvmlInit()
+        driver, cuda = pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlSystemGetCudaDriverVersion() // 1000
+        handles = [ask(pynvml.nvmlDeviceGetHandleByIndex, at, None) for at in range(pynvml.nvmlDeviceGetCount())]
+        return [
+            Gpu(
+                pynvml.nvmlDeviceGetName(handle),
+                driver,
+                ask(lambda own: pynvml.nvmlDeviceGetMemoryInfo(own).total, handle, 0) // 2**20,
+                pynvml.nvmlDeviceGetUUID(handle),
+                cuda,
+                ask(pynvml.nvmlDeviceGetComputeMode, handle, None) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
+                ask(pynvml.nvmlDeviceGetMigMode, handle, [None])[0] == pynvml.NVML_DEVICE_MIG_ENABLE,
+            )
+            for handle in handles
+            if handle is not None
+        ]
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
+            return []
+        raise MachineFault(f"NVIDIA's driver does not answer: {error}") from None
+
+
+def _named_in(visible: str, gpus: list[Gpu]) -> Iterator[Gpu]:
+    """CUDA numbers GPUs of one model by their buses, and stops at the first name that fits none."""
+    for wanted in dict.fromkeys(map(str.strip, visible.split(","))):
+        fitting = [gpu for at, gpu in enumerate(gpus) if wanted == str(at) or (wanted and gpu.uuid.startswith(wanted))]
+        if not fitting:
+            return
+        yield fitting[0]
+
+
+@functools.cache
+def _as_cuda_sees(gpus: tuple[Gpu, ...], *_settings: str | None) -> tuple[Gpu, ...]:
+    """Only CUDA knows which model it puts first, and which slice it may use. Asking starts it, so a child does that."""
+    asked = subprocess.run(module_command(sys.executable, _LISTER), capture_output=True, text=True, check=False)
+    if asked.returncode:
+        raise MachineFault(f"CUDA does not list its GPUs: {asked.stderr.strip()[-300:]}")
+    whole = {gpu.uuid: gpu for gpu in gpus}
+    return tuple(
+        Gpu(name, gpus[0].driver, size // 2**20, f"MIG-{uuid}", gpus[0].cuda, is_sliced=True)
+        if " MIG " in name
+        else whole[f"GPU-{uuid}"]
+        for uuid, name, size in json.loads(asked.stdout)
+    )
+
+
+def why_not_shared(gpu: Gpu) -> str | None:
+    """Why the judge and a kernel could not each have a process on it. Under MPS they count as one."""
+    if gpu.is_exclusive and not Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control").exists():
+        return (
+            f"the {gpu.name} is in exclusive-process mode, and the judge and a kernel each need a process on it: "
+            f"have it set to the default mode (nvidia-smi -c DEFAULT), or use device={INTERPRETER}"
+        )
+    return None
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def software() -> dict[str, str]:
@@ -89,8 +152,14 @@ def lock_folder() -> Path:
 @contextlib.contextmanager
 def open_lock_file(name: str) -> Iterator[int]:
     path = lock_folder() / name
-    with contextlib.suppress(FileExistsError):
-        path.touch(exist_ok=False)
-        path.chmod(0o666)
+    try:
+        with contextlib.suppress(FileExistsError):
+            path.touch(exist_ok=False)
+            path.chmod(0o666)
+    except PermissionError:
+        raise MachineFault(
+            f"{path.parent} holds the GPUs' locks, and has to be open to all users: have its owner run "
+            f"`chmod 1777 {path.parent}`, or name another in KERNELMILL_LOCK_DIR"
+        ) from None
     with path.open("rb", buffering=0) as file:
         yield file.fileno()

@@ -104,11 +104,15 @@ def select_from(results: OpResults, study: Callable[[SpecRecord], Behaviour], *,
     # A mask's own kernel is its backward pass. Autograd would not see the order in which scratch is used.
     may_train = not (behaviour.random or behaviour.is_mask or spec.mutates)
     training = _routes(results.with_backward, modules, lambda version: may_train and not version.summary.scratch)
-    in_workloads = [math.prod(shape) for case in spec.workload_cases for shape in spec.shapes(case).values()]
     judged = [results.versions[route["version"]] for route in routes]
     judged += [results.with_backward.versions[route["version"]] for route in training]
     kernels = {module: results.versions[name] for name, module in modules.items()}
-    most = max(min(map(_most_judged, judged)), *in_workloads)
+    sizes = [max(map(math.prod, spec.shapes(case).values())) for case in spec.workload_cases]
+    most = max(min(map(_most_judged, judged)), *sizes)
+    for own in filter(None, (summary, summary.with_backward if training else None)):
+        most = min(
+            [most, *(size - 1 for size, entry in zip(sizes, own.workloads, strict=False) if entry in own.unranked)]
+        )
     return Selection(results, tried.returns, behaviour, routes, training, kernels, most, summary.has_doubts)
 
 

@@ -104,6 +104,11 @@ class OpSummary(Model):
         )
 
     @property
+    def unranked(self) -> list[WorkloadSummary]:
+        """Those that no version was timed on, for want of memory on the GPU."""
+        return [entry for entry in self.workloads if self.best and self.basis == "time" and not entry.versions_us]
+
+    @property
     def has_doubts(self) -> bool:
         entries = [*self.workloads, *(entry.backward for entry in self.workloads if entry.backward)]
         tables = [table for entry in entries for table in (entry.versions_times, entry.baselines_times)]

@@ -7,7 +7,7 @@ from kernelmill.records.base import Record
 
 
 class Build(Model):
-    """The figures are the most of any kernel on any workload."""
+    """The figures are the most of any kernel on any workload, and in each width of dtype."""
 
     outcome: Literal["builds", "does not fit", "fails", "not tried"]
     reason: str | None = None

@@ -32,6 +32,12 @@ def closing_table(whole: Summary, ops: Collection[str]) -> str:
     if summary.error:
         lines.append(summary.error)
     lines += [op.error or f"{name}: {op.missing}" for name, op in summary.ops.items() if op.error or op.missing]
+    lines += [
+        f"{name}{passes}: {wording.unranked(op)}"
+        for name, whole in summary.ops.items()
+        for passes, op in (("", whole), (", with backward", whole.with_backward))
+        if op and op.unranked
+    ]
     if summary.platform and summary.platform.kind == "interpreter":
         lines.append("No GPU: Triton's interpreter judged small cases. Each best is provisional, by counted traffic.")
     if summary.without_cupti:

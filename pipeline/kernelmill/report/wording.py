@@ -199,7 +199,13 @@ def verdicts(op: OpSummary) -> str:
 
 
 def best(op: OpSummary) -> str:
-    return f"{op.best}{' (provisional)' if op.basis == 'traffic' else ''}{ties(op.tied)}" if op.best else "-"
+    ranked = f" (on {len(op.workloads) - len(op.unranked)} of {len(op.workloads)} workloads)" * bool(op.unranked)
+    return f"{op.best}{' (provisional)' * (op.basis == 'traffic')}{ranked}{ties(op.tied)}" if op.best else "-"
+
+
+def unranked(op: OpSummary) -> str:
+    left_out = "; ".join(map(workload, op.unranked))
+    return f"The ranking does not cover {left_out}: this GPU has too little memory to judge that." * bool(left_out)
 
 
 def in_doubt(op: OpSummary) -> str:

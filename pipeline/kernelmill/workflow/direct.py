@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from pathlib import Path
 
@@ -24,7 +24,7 @@ _TICK_S = 0.2
 class DirectRun:
     """The caller holds the op's turn. `say` gets each job's line."""
 
-    def __init__(self, engine: Engine, gpus: Mapping[str, str], say: Callable[[str], None]) -> None:
+    def __init__(self, engine: Engine, gpus: Sequence[str], say: Callable[[str], None]) -> None:
         self._engine, self._gpus, self._say = engine, gpus, say
         self._environment = Layout(engine.settings.device).environment(engine.settings.key)
 

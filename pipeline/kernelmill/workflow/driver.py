@@ -20,12 +20,13 @@ from kernelmill.execution.process.address import SUPERVISOR
 from kernelmill.execution.process.supervisor import Supervisor
 from kernelmill.workflow.manifest import MANIFEST, Manifest
 from kernelmill.workflow.run import Run
-from kernelmill.workspace.container.binds import IMAGE_PYTHON, Container
+from kernelmill.workspace.container.binds import IMAGE_PYTHON, Container, without_the_hosts
 from kernelmill.workspace.layout import Layout, log_of
 from kernelmill.workspace.plan import OP_NAME
 from kernelmill.workspace.settings import Options
 from kernelmill.workspace.turn import join_run
 
+_SLURMS_ADDRESS = ("SLURM_CLUSTERS", "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 _CHATTER = ("Select jobs to execute", "Execute ", "Finished jobid", "Activating singularity image", "--keep-incomplete")
 
 
@@ -37,6 +38,7 @@ class Driver:
         self._run: Run | None = None
         self._interrupted = False
         _keep_one_alarm()
+        _keep_slurms_address()
         with _plainly():
             self._gpus = find_gpus()
             self._gpu = next(iter(self._gpus.values()), None)
@@ -51,7 +53,8 @@ class Driver:
                 self._manifest = self._run.manifest
                 atexit.register(self._say_goodbye)
             else:
-                self._share = join_run()
+                self._share = join_run(is_another_host=True)
+                atexit.register(self._share.close)
                 self._manifest = Manifest.read(MANIFEST)
             container, settings = self._manifest.container, self._manifest.settings
             python = IMAGE_PYTHON if container else sys.executable
@@ -147,7 +150,7 @@ class Driver:
         os.environ.update(container.variables)
         self._workflow.deployment_settings.imply_deployment_method(DeploymentMethod.APPTAINER)
         self._workflow.deployment_settings.apptainer_args = shlex.join(container.arguments(with_gpu=with_gpu))
-        return container.command(with_gpu=with_gpu)
+        return [*container.command(with_gpu=with_gpu), *without_the_hosts()]
 
     def _share_the_gpu(self) -> None:
         if not (self._gpu and self._gpu.memory_mib):
@@ -178,8 +181,8 @@ class Driver:
         settings = ",".join(f"{name}={value}" for name, value in self._manifest.settings if value is not None)
         command = [*module_command(python, "kernelmill.workflow.rule"), "--settings", settings]
         if self._manifest.settings.kind == "cuda" and len(self._gpus) > 1:
-            command += ["--gpus", ",".join(f"{gpu.uuid}={wanted}" for wanted, gpu in self._gpus.items())]
-        return shlex.join(command)
+            command += ["--gpus", ",".join(self._gpus)]
+        return shlex.join([*(without_the_hosts() if self._manifest.container else []), *command])
 
     def _say_goodbye(self) -> None:
         """Snakemake calls no handler when there is nothing to do, and prints more after those that it calls."""
@@ -206,6 +209,20 @@ def _keep_one_alarm() -> None:
         alarm.start()
 
     JobScheduler._schedule_reevalutation = wake_after
+
+
+def _keep_slurms_address() -> None:
+    """Started in a job, Slurm's plugin drops every SLURM_ variable, also those that say where the cluster is."""
+    if not (plugin := sys.modules.get("snakemake_executor_plugin_slurm")):
+        return
+    drop = plugin.delete_slurm_environment
+
+    def drop_the_jobs() -> None:
+        kept = {name: os.environ[name] for name in _SLURMS_ADDRESS if name in os.environ}
+        drop()
+        os.environ.update(kept)
+
+    setattr(plugin, "delete_slurm_environment", drop_the_jobs)  # noqa: B010
 
 
 @contextlib.contextmanager

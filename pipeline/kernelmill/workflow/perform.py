@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
 from kernelmill.engine import Engine
@@ -27,9 +27,9 @@ _WITHOUT_GPU = ("write", "targets")
 
 
 def perform(
-    job: Job, engine: Engine, gpus: Mapping[str, str] = {}, begun: tuple[float, Callable[[], Done]] | None = None
+    job: Job, engine: Engine, gpus: Sequence[str] = (), begun: tuple[float, Callable[[], Done]] | None = None
 ) -> str:
-    """Returns a line for the terminal. `gpus` has, where there are several, each one's visible name by its UUID.
+    """Returns a line for the terminal. `gpus` has their UUIDs, where there are several.
 
     `begun` is for work that is under way: when it started, and a function that waits for it.
     """
@@ -52,7 +52,7 @@ def perform(
     return f"{' '.join(filter(None, (job.op, job.version, job.stage)))} ({seconds:.1f} s): {result}"
 
 
-def work_on(job: Job, engine: Engine, gpus: Mapping[str, str]) -> Done:
+def work_on(job: Job, engine: Engine, gpus: Sequence[str]) -> Done:
     """Stores nothing. Any GPU can judge, but an op's times all come from one."""
     home = job.layout.home_gpu(str(job.op)) if job.stage in _TIMED else None
     job.output.parent.mkdir(parents=True, exist_ok=True)

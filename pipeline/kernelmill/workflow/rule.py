@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kernelmill.engine import Engine
 from kernelmill.engine.settings import Settings
-from kernelmill.errors import KernelmillError, ReferenceTimeout
+from kernelmill.errors import KernelmillError, ReferenceTimeout, UsageError
 from kernelmill.execution.process.address import SUPERVISOR
 from kernelmill.execution.process.supervisor import call_supervisor
 from kernelmill.records.summary import Summary
@@ -25,7 +25,7 @@ from kernelmill.workspace.turn import failure_in_this_run, join_run, note_failur
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--settings", required=True, type=lambda text: Settings.model_validate(_pairs(text)))
-    parser.add_argument("--gpus", type=_pairs, default={}, help="if several: UUID=NAME IN CUDA_VISIBLE_DEVICES,...")
+    parser.add_argument("--gpus", type=lambda text: text.split(","), default=[], help="if several: UUID,UUID,...")
     parser.add_argument("stage")
     parser.add_argument("--op", action="append", default=[])
     parser.add_argument("--spec")
@@ -59,7 +59,7 @@ def _pairs(text: str) -> dict[str, str]:
     return dict(pair.split("=") for pair in text.split(","))
 
 
-def _perform(job: Job, gpus: dict[str, str]) -> str:
+def _perform(job: Job, gpus: list[str]) -> str:
     if cause := failure_in_this_run(job.output):
         raise KernelmillError(cause)
     lifelines = [call_supervisor(os.environ[SUPERVISOR])] if SUPERVISOR in os.environ else []
@@ -70,7 +70,7 @@ def _perform(job: Job, gpus: dict[str, str]) -> str:
 
     try:
         return perform(job, Engine(job.settings, tick=tick), gpus)
-    except ReferenceTimeout as error:  # Snakemake's retries would only repeat the wait
+    except (ReferenceTimeout, UsageError) as error:  # Snakemake's retries would only repeat the wait
         note_failure(job.output, str(error))
         raise
 

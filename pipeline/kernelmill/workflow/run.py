@@ -1,5 +1,6 @@
 """A run, as the Snakemake that the user started sees it: what it has to make, how it begins and how it ends."""
 
+import atexit
 import contextlib
 import difflib
 import os
@@ -8,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kernelmill.errors import KernelmillError, UsageError
-from kernelmill.execution.host import INTERPRETER, Gpu
+from kernelmill.execution.host import INTERPRETER, Gpu, why_not_shared
 from kernelmill.records.night import Night
 from kernelmill.records.summary import Summary
 from kernelmill.report.night import close_night, name_of_night, open_night
@@ -35,7 +36,9 @@ class Run:
         self._options, self._gpu = read_options(config), gpu
         demand_workspace()
         self._turn = None if dry else take_turn()  # first: what it waits for may change specs/ or build the image
-        self._image = choose_image(self._options, demanded=wants_container)
+        if self._turn:
+            atexit.register(self._turn.close)  # other hosts wait until its claim is gone
+        self._image, self._why_on_host = choose_image(self._options, gpu, demanded=wants_container)
         settings = settle(self._options, gpu, self._image.identity if self._image else None)
         self._night = name_of_night(Layout(settings.device)) if self._options.nightly else None
         self._settings = settings.model_copy(update={"night": self._night})
@@ -80,11 +83,12 @@ class Run:
                 "this host has no GPU to learn the nodes' from: name it, as in --config device=nvidia-h200, "
                 f"or give device={INTERPRETER}"
             )
+        if not on_cluster and self._settings.kind == "cuda" and self._gpu and (why := why_not_shared(self._gpu)):
+            raise UsageError(why)
         if self._image:
             build(self._image)
         elif not any(name in os.environ for name in _INSIDE):
-            why = "container=off" if self._options.container == "off" else "Apptainer is not installed"
-            _say(f"running on the host, not in a container ({why})")
+            _say(f"running on the host, not in a container ({self._why_on_host})")
 
     def finish(self, *, succeeded: bool, interrupted: bool) -> int | None:
         """The exit status, if it is not Snakemake's own."""

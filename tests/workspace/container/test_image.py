@@ -14,7 +14,7 @@ def choose(tmp_path, monkeypatch):
 
     def chosen(installed=True, demanded=False, **config):
         monkeypatch.setattr(image, "runtime", lambda: "apptainer" if installed else None)
-        return image.choose_image(read_options(config), demanded=demanded)
+        return image.choose_image(read_options(config), None, demanded=demanded)[0]
 
     return chosen
 
@@ -58,3 +58,19 @@ def test_a_workspace_whose_path_a_shell_would_read_as_code_is_refused(choose, tm
     monkeypatch.chdir(tmp_path / name)
     with contextlib.nullcontext() if works else pytest.raises(UsageError, match="rename the folder"):
         assert choose()
+
+
+@pytest.mark.parametrize(("subuid", "builds"), [("", False), ("other:1:1\n1234:100000:65536\n", True)])
+def test_singularity_builds_only_with_fakeroot(tmp_path, monkeypatch, subuid, builds):
+    program = tmp_path / "singularity"
+    program.write_text('#!/bin/sh\n[ "$3" = --fakeroot ] && touch "$4"\n')
+    program.chmod(0o755)
+    (tmp_path / "subuid").write_text(subuid)
+    monkeypatch.setenv("KERNELMILL_IMAGE_DIR", str(tmp_path))
+    monkeypatch.setattr(image, "runtime", lambda: str(program))
+    monkeypatch.setattr(image, "_SUBUID", tmp_path / "subuid")
+    monkeypatch.setattr(image.os, "geteuid", lambda: 1234)
+    chosen, why = image.choose_image(read_options({}), None)
+    if chosen:
+        image.build(chosen)
+    assert (bool(chosen and chosen.path.exists()), "needs root or fakeroot" in why) == (builds, not builds)

@@ -7,11 +7,12 @@ import torch
 
 from kernelmill.benchmark.ceilings import measure_ceilings
 from kernelmill.engine.settings import Settings
+from kernelmill.engine.tasks.hooks import check_hooks
 from kernelmill.errors import KernelFault, MachineFault, UsageError
 from kernelmill.execution.devices import open_device
 from kernelmill.execution.devices.base import Condition, Device
 from kernelmill.execution.devices.instruments import Lap
-from kernelmill.execution.host import label_of
+from kernelmill.execution.host import NEWEST_TRITON, find_gpu, label_of, release_of, why_not_shared
 from kernelmill.execution.worker.handle import Worker
 from kernelmill.execution.worker.messages import Action, Argument, Invoke, Load, Mode, Shared, Slot
 from kernelmill.execution.worker.sanitizer import find_sanitizer
@@ -34,6 +35,8 @@ _INSIDE, _OUTSIDE = 3, 5
 
 
 def probe_environment(settings: Settings) -> EnvironmentRecord:
+    if settings.kind == "cuda" and (gpu := find_gpu()) and (why := why_not_shared(gpu)):
+        raise UsageError(why)
     device, label = open_device(settings.kind), settings.device
     platform = device.platform()
     if label.startswith("nvidia") and not f"{label_of(platform.name)}-".startswith(f"{label}-"):
@@ -57,7 +60,7 @@ def probe_environment(settings: Settings) -> EnvironmentRecord:
                 raise MachineFault(f"timer=cupti, but {without_cupti}")
             timer = "events" if without_cupti else "cupti"
             ceilings = measure_ceilings(device, timer)
-    return EnvironmentRecord(
+    record = EnvironmentRecord(
         timeout_s=settings.timeout_s,
         memory_gb=settings.memory_gb,
         platform=platform,
@@ -66,6 +69,9 @@ def probe_environment(settings: Settings) -> EnvironmentRecord:
         without_cupti=without_cupti,
         without_sanitizer=_sanitizer_trouble(device) if device.has_clock else "it needs a GPU",
     )
+    if release_of(platform.triton) > NEWEST_TRITON:
+        check_hooks(record)
+    return record
 
 
 def _cupti_trouble(device: Device) -> str | None:

@@ -4,6 +4,7 @@ import math
 import os
 import platform
 import re
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -15,7 +16,7 @@ import torch
 import triton
 
 from kernelmill.errors import KernelFault, OutOfTime
-from kernelmill.execution.cuda_cpp import NVCC, find_nvcc
+from kernelmill.execution.cuda_cpp import NINJA, NVCC, find_nvcc
 from kernelmill.execution.devices.chips import CHIPS
 from kernelmill.execution.devices.instruments import Instruments
 from kernelmill.execution.devices.lock import DeviceLock
@@ -163,6 +164,8 @@ class Device(ABC):
 
     def lacks(self, requires: str) -> str | None:
         """Why this word of REQUIRES keeps a kernel from running here."""
+        if requires == NINJA:
+            return None if shutil.which(NINJA) else "needs ninja, which is not on PATH where the jobs run"
         if requires == NVCC:
             if not self.compiles:
                 return "needs a GPU: what nvcc builds cannot be interpreted"

@@ -10,11 +10,16 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import triton
 from triton.compiler.errors import CompilationError
+from triton.runtime.errors import OutOfResources
 
+from kernelmill.bundle import PACKAGE
 from kernelmill.errors import KernelFault, MachineFault, OutOfTime
 from kernelmill.execution.devices.base import Device
+from kernelmill.execution.host import NEWEST_TRITON, release_of
 from kernelmill.execution.process.imports import is_built_in
 from kernelmill.execution.worker.messages import Error
 from kernelmill.failures import Failure
@@ -43,6 +48,8 @@ def error_from(error: BaseException, file: Path, device: Device) -> Error:
         full = isinstance(link, OSError) and link.errno in _MACHINE_ERRORS
         if full or isinstance(link, MachineFault) or device.is_crowded(link):
             return Error(detail=_headline(link))
+    if _is_a_broken_hook(root):
+        return Error(detail=f"a hook of kernelmill does not fit Triton {triton.__version__}: {_headline(root)}")
     known = root if isinstance(root, KernelFault) else device.explain(root)
     if isinstance(known, OutOfTime):
         return Error(detail=str(known), out_of_time=True)
@@ -51,13 +58,22 @@ def error_from(error: BaseException, file: Path, device: Device) -> Error:
     told = next((link for link in chain if isinstance(link, CompilationError) and link.src), root)
     is_launchers_own = not chain[1:] and frames[-1:] == stacks[0][-1:]
     code = "refused" if is_launchers_own and isinstance(root, AssertionError | ValueError) else _code_of(root)
+    facts: dict[str, Any] = {"input": root.name} if isinstance(root, ImportError) else {}
+    facts |= {"got": root.required, "expected": root.limit} if isinstance(root, OutOfResources) else {}
     return Error(
-        failure=Failure(
-            code, _headline(root), source=source, input=root.name if isinstance(root, ImportError) else None
-        ),
+        failure=Failure(code, _headline(root), source=source, **facts),
         detail=(trail + "".join(traceback.format_exception_only(told)))[-_LONGEST_DETAIL:],
         transient=_was_killed(root) or _was_killed(root.__context__),
     )
+
+
+def _is_a_broken_hook(error: BaseException) -> bool:
+    """Whether kernelmill's own code has looked for something that a new Triton no longer has."""
+    if not isinstance(error, AttributeError) or release_of(triton.__version__) <= NEWEST_TRITON:
+        return False
+    owner = getattr(error.obj, "__module__", None) or getattr(error.obj, "__name__", "")
+    is_ours = Path(traceback.extract_tb(error.__traceback__)[-1].filename).is_relative_to(PACKAGE)
+    return is_ours and str(owner).startswith("triton")
 
 
 def _code_of(error: BaseException) -> str:

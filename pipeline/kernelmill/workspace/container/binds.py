@@ -20,6 +20,8 @@ from kernelmill.workspace.container.image import runtime
 IMAGE_PYTHON = "python3"
 
 _CACHES = ("TRITON_CACHE_DIR", "TRITON_HOME", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH", "PYTHONPYCACHEPREFIX")
+# They name the host's programs and folders, which the image lacks or has others of.
+_THE_HOSTS = ("CC", "CPATH", "CPLUS_INCLUDE_PATH", "CXX", "C_INCLUDE_PATH", "LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH")
 _MOST_HOPS = 40
 _SHALLOW = 3  # parts of a path such as /usr/lib, which would hide the image's own
 
@@ -56,6 +58,12 @@ class Container(Model):
         return [program, "exec", "--home", str(Path.cwd()), *self.arguments(with_gpu=with_gpu), self.image]
 
 
+def without_the_hosts() -> list[str]:
+    """What stands before a command in the container, to which Apptainer passes on all of the host's variables."""
+    leaks = [word for name in _THE_HOSTS if name in os.environ for word in ("-u", name)]
+    return ["env", *leaks] if leaks else []
+
+
 def workspace_binds() -> list[str]:
     """The package, and all that the workspace's symbolic links lead to. The same on every node."""
     folders = [Path(name) for name in ("specs", "results", "reports", ".triton")]
@@ -74,8 +82,9 @@ def node_binds() -> list[str]:
     return _outermost([*places, *(place.resolve() for place in places)])
 
 
-def bind_arguments(places: Iterable[str]) -> list[str]:
-    return [word for place in _outermost(map(Path, places)) for word in _mount(place, place)]
+def bind_arguments(places: Iterable[str], *, with_workspace: bool = False) -> list[str]:
+    bound = [*_outermost(map(Path, places)), *[str(Path.cwd())] * with_workspace]
+    return [word for place in bound for word in _mount(place, place)]
 
 
 def _mount(source: str, target: str, *options: str) -> list[str]:

@@ -1,7 +1,10 @@
 """Which image a run uses, and building it when it is missing."""
 
+import contextlib
 import fcntl
+import getpass
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -12,10 +15,13 @@ from pathlib import Path
 
 from kernelmill.bundle import BUNDLE
 from kernelmill.errors import MachineFault, UsageError
+from kernelmill.execution.host import Gpu
 from kernelmill.files import digest, digest_files
 from kernelmill.workspace.settings import Options
 
 _RECIPE = ("containers/kernelmill.def", "containers/install.sh", "containers/requirements.txt")
+_CUDA = 13  # that the recipe's torch is built for
+_SUBUID = Path("/etc/subuid")
 _SHOWN_LINES = 8
 
 
@@ -31,27 +37,50 @@ def runtime() -> str | None:
     return shutil.which("apptainer") or shutil.which("singularity")
 
 
-def choose_image(options: Options, *, demanded: bool) -> Image | None:
-    """None for a run on the host. `demanded` stands for Snakemake's own flag, --sdm apptainer."""
+def choose_image(options: Options, gpu: Gpu | None, *, demanded: bool = False) -> tuple[Image | None, str]:
+    """Or None, and why the run is on the host. `demanded` stands for Snakemake's own flag, --sdm apptainer."""
     if options.container == "off":
         if demanded:
             raise UsageError("container=off contradicts --sdm apptainer: leave one of them out")
-        return None
+        return None, "container=off"
     named = "image" in options.model_fields_set
     if not runtime():
         if demanded or options.container == "required":
             raise UsageError(
                 "a container is required, but `apptainer` is not on the PATH: install it or load its module"
             )
-        return None
+        return None, "Apptainer is not installed"
     if "://" in options.image:
         image = _cached(digest(options.image), options.image)
     elif named or (Path(options.image).exists() and not options.base):
         image = _existing(Path(options.image).expanduser())
     else:
         image = _from_recipe(options.base)
+        if why := _obstacle_to(image, None if (options.device or "").startswith("cpu") else gpu):
+            if demanded or options.container == "required" or options.base:
+                raise UsageError(f"{why}: name another image with --config image=PATH, or give container=off")
+            return None, why
     _demand_plain_paths(image.path)
-    return image
+    return image, ""
+
+
+def _obstacle_to(image: Image, gpu: Gpu | None) -> str | None:
+    """For one of the shipped recipe."""
+    if gpu and 0 < gpu.cuda < _CUDA:
+        return f"the image needs CUDA {_CUDA}, and driver {gpu.driver} supports CUDA {gpu.cuda} at most"
+    if image.source and _needs_fakeroot() and not _has_fakeroot():
+        return "Singularity needs root or fakeroot to build the image, and /etc/subuid does not list you"
+    return None
+
+
+def _needs_fakeroot() -> bool:
+    """Apptainer finds a way by itself."""
+    return Path(runtime() or "").resolve().name == "singularity" and os.geteuid() != 0
+
+
+def _has_fakeroot() -> bool:
+    lines = _SUBUID.read_text().splitlines() if _SUBUID.exists() else []
+    return any(line.partition(":")[0] in (getpass.getuser(), str(os.geteuid())) for line in lines)
 
 
 def _demand_plain_paths(image: Path) -> None:
@@ -70,13 +99,15 @@ def build(image: Image) -> None:
     if not image.source:
         return
     image.path.parent.mkdir(parents=True, exist_ok=True)
-    draft, log = image.path.with_suffix(".draft"), image.path.with_suffix(".log")
+    draft, log = image.path.with_suffix(f".{platform.node()}.draft"), image.path.with_suffix(".log")
     with image.path.with_suffix(".lock").open("a") as lock:
         print(f"kernelmill: building {image.path}, once. That takes minutes; see {log}", file=sys.stderr)
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        with contextlib.suppress(OSError):  # without locks it may be built twice
+            fcntl.flock(lock, fcntl.LOCK_EX)
         if image.path.exists():
             return
-        command = [str(runtime()), "build", "--force", *image.source[:-1], str(draft), image.source[-1]]
+        fakeroot = ["--fakeroot"] * (_needs_fakeroot() and image.source[-1] == _RECIPE[0])
+        command = [str(runtime()), "build", "--force", *fakeroot, *image.source[:-1], str(draft), image.source[-1]]
         with log.open("w") as output:
             # The builder holds the lock too, in case it outlives this process.
             done = subprocess.run(

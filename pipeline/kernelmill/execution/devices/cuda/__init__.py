@@ -64,7 +64,7 @@ class CudaDevice(Device):
             shared_bytes=self._properties.shared_memory_per_block_optin,
             threads=self._properties.max_threads_per_multi_processor,
             registers=self._properties.regs_per_multiprocessor,
-            programs={86: 16, 87: 16, 89: 24}.get(self.capability, 32),  # torch does not tell
+            programs={86: 16, 87: 16, 89: 24, 120: 24}.get(self.capability, 32),  # torch does not tell
         )
 
     @property

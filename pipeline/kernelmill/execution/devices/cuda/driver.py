@@ -4,90 +4,73 @@ Torch can share a tensor, but it counts the users in a file in /dev/shm and leav
 killed, which is how every worker ends.
 """
 
+import contextlib
 import ctypes
-import functools
-from ctypes import byref, c_int, c_size_t, c_uint64
+import platform
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from cuda.bindings import driver as cuda
 
 from kernelmill.errors import MachineFault
 
 _LARGE_PAGE = 2**21
-_LAZY_PEER_ACCESS = 1
-_PINNED, _ON_DEVICE, _READ_WRITE = 1, 1, 3
-_NONE = c_uint64(0)
-
-
-class _IpcHandle(ctypes.Structure):
-    _fields_ = (("reserved", ctypes.c_ubyte * 64),)
-
-
-class _AllocationProperties(ctypes.Structure):
-    _fields_ = (
-        ("type", c_int),
-        ("handle_types", c_int),
-        ("location_type", c_int),
-        ("device", c_int),
-        ("metadata", ctypes.c_void_p),
-        ("flags", c_uint64),
-    )
-
-
-class _Access(ctypes.Structure):
-    _fields_ = (("location_type", c_int), ("device", c_int), ("flags", c_int))
+_HANDLE_BYTES = 64
 
 
 def share(size: int) -> tuple[torch.Tensor, str]:
     """Allocates whole large pages. With any other size, kernels that range widely over it take up to 1.75x as long."""
-    pointer, handle = c_uint64(), _IpcHandle()
-    _call("cuMemAlloc_v2", byref(pointer), c_size_t(size + -size % _LARGE_PAGE))
-    _call("cuIpcGetMemHandle", byref(handle), pointer)
-    return _bytes_at(pointer.value, size), bytes(handle).hex()
+    pointer = _call("cuMemAlloc", size + -size % _LARGE_PAGE)
+    handle = _call("cuIpcGetMemHandle", pointer)
+    return _bytes_at(int(pointer), size), ctypes.string_at(handle.getPtr(), _HANDLE_BYTES).hex()
 
 
 def unshare(memory: torch.Tensor) -> None:
-    _call("cuMemFree_v2", c_uint64(memory.data_ptr()))
+    _call("cuMemFree", memory.data_ptr())
 
 
 def attach(handle: str, size: int) -> torch.Tensor:
-    pointer, opened = c_uint64(), _IpcHandle.from_buffer_copy(bytes.fromhex(handle))
-    _call("cuIpcOpenMemHandle_v2", byref(pointer), opened, _LAZY_PEER_ACCESS)
-    return _bytes_at(pointer.value, size)
+    opened = cuda.CUipcMemHandle()
+    ctypes.memmove(opened.getPtr(), bytes.fromhex(handle), _HANDLE_BYTES)
+    lazily = cuda.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS.value
+    return _bytes_at(int(_call("cuIpcOpenMemHandle", opened, lazily)), size)
 
 
 def fenced(size: int) -> torch.Tensor:
     """At least `size` bytes, for the life of the process. An access just outside them is an illegal one."""
-    properties, page = _AllocationProperties(_PINNED, 0, _ON_DEVICE, 0), c_size_t()
-    _call("cuMemGetAllocationGranularity", byref(page), byref(properties), 0)
-    size += -size % page.value
-    reserved, physical = c_uint64(), c_uint64()
-    _call("cuMemAddressReserve", byref(reserved), c_size_t(3 * size), _NONE, _NONE, _NONE)
-    _call("cuMemCreate", byref(physical), c_size_t(size), byref(properties), _NONE)
-    middle = c_uint64(reserved.value + size)
-    _call("cuMemMap", middle, c_size_t(size), _NONE, physical, _NONE)
-    _call("cuMemSetAccess", middle, c_size_t(size), byref(_Access(_ON_DEVICE, 0, _READ_WRITE)), c_size_t(1))
-    return _bytes_at(middle.value, size)
+    properties, access = cuda.CUmemAllocationProp(), cuda.CUmemAccessDesc()
+    properties.type = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = access.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    access.flags = cuda.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    least = cuda.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+    size += -size % _call("cuMemGetAllocationGranularity", properties, least)
+    middle = int(_call("cuMemAddressReserve", 3 * size, 0, 0, 0)) + size
+    _call("cuMemMap", middle, size, 0, _call("cuMemCreate", size, properties, 0), 0)
+    _call("cuMemSetAccess", middle, size, [access], 1)
+    return _bytes_at(middle, size)
 
 
 def forget_cache_priorities() -> None:
-    """Makes the L2's lines that were marked to stay, as by `evict_last`, ordinary ones."""
-    _call("cuCtxResetPersistingL2Cache")
+    """Makes the L2's lines that were marked to stay, as by `evict_last`, ordinary ones.
+
+    A GPU that keeps no such lines, such as a MIG slice, may refuse. If it has failed, the next call says so.
+    """
+    with contextlib.suppress(MachineFault):
+        _call("cuCtxResetPersistingL2Cache")
 
 
-def _call(function: str, *arguments: Any) -> None:
+def _call(function: str, *arguments: Any) -> Any:
     torch.cuda.synchronize()  # makes torch's context the current one
-    library = _library()
-    if status := getattr(library, function)(*arguments):
-        name = ctypes.c_char_p()
-        library.cuGetErrorName(status, byref(name))
-        raise MachineFault(f"the CUDA driver's {function} failed with {(name.value or b'?').decode()}")
-
-
-@functools.cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    status, *results = getattr(cuda, function)(*arguments)
+    if status != cuda.CUresult.CUDA_SUCCESS:
+        where = "this WSL2 driver" if "microsoft" in platform.release().lower() else "this driver"
+        cause = (
+            f". A kernel gets its inputs by CUDA IPC, which {where} refuses: use another machine, or "
+            "device=cpu-interpreter"
+        )
+        raise MachineFault(f"the CUDA driver's {function} failed with {status.name}" + cause * ("Ipc" in function))
+    return next(iter(results), None)
 
 
 def _bytes_at(pointer: int, size: int) -> torch.Tensor:

@@ -21,6 +21,7 @@ from kernelmill.execution.devices.patching import Hook, around
 from kernelmill.records.measurement import Chip, CompiledKernel
 
 _PRODUCTS = {"_scaled_mm", "addmm", "baddbmm", "bmm", "convolution", "convolution_backward", "linear", "matmul", "mm"}
+_TENSOR_MEMORY = 512  # columns, on Blackwell
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
@@ -62,6 +63,8 @@ class Compiler:
             kernel = original(function, *args, **{**kwargs, "warmup": True})
             if kernel.metadata.shared > (room := chip.shared_bytes if chip else stand_in.SHARED_BYTES):
                 raise OutOfResources(kernel.metadata.shared, room, "shared memory")
+            if (columns := getattr(kernel.metadata, "tmem_size", None) or 0) > _TENSOR_MEMORY:
+                raise OutOfResources(columns, _TENSOR_MEMORY, "tensor memory")
             launch = _launch_of(function, kernel, args, kwargs)
             for dimension, (size, limit) in enumerate(zip(launch.grid, _GRID_LIMITS, strict=False)):
                 if size > limit:
