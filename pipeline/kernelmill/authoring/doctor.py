@@ -121,10 +121,8 @@ def _container(gpus: list[Gpu]) -> tuple[Finding, bool]:
     except KernelmillError as error:
         return found("broken", str(error)), False
     if not image:
-        remedy = (
-            None if why == "container=off" else "to run in a container, name an image that suits: --config image=PATH"
-        )
-        return found("absent", f"rules run on the host, since {why}", remedy), False
+        remedy = "to run in a container, name an image that suits: --config image=PATH"
+        return found("absent", f"rules run on the host, since {why}", None if why == "container=off" else remedy), False
     state = "the first run builds the image, which has not been tried" if image.source else str(image.path)
     return found("ok", f"{said}; {state}"), not image.source
 

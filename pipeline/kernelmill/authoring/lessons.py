@@ -54,8 +54,8 @@ def _steps(results: OpResults) -> Iterator[Step]:
         costs = scores({each: passed[each].costs for each in (best, name)}, weights)
         if costs.keys() == {best, name} and costs[name].beats(costs[best]):
             before, after = ({finding.kind for finding in summary[each].findings} for each in (best, name))
-            sources = (each.source.splitlines() for each in (passed[best], version))
-            diff = difflib.unified_diff(*sources, f"{best}.py", f"{name}.py", lineterm="", n=1)
+            old, new = (each.source.splitlines() for each in (passed[best], version))
+            diff = difflib.unified_diff(old, new, f"{best}.py", f"{name}.py", lineterm="", n=1)
             yield Step(
                 version=name,
                 over=best,

@@ -84,7 +84,7 @@ async def _answer(calls: Calls, call: Call, ctx: Context[None, Any], within_s: f
         raise ToolError(str(error)) from None
     if calls.unanswered:
         text += f"\n{calls.unanswered[0].name} has not answered yet: get_result() waits for it."
-    return _result(text, failure and {"failure": failure.as_json()})
+    return _result(text, {"failure": failure.as_json()} if failure else None)
 
 
 def _result(text: str, data: dict[str, Any] | None) -> CallToolResult:
