@@ -76,6 +76,7 @@ KINDS = {
     "detached": Kind("wrong", "gradients", "its result has no backward pass here, though it has one for other calls"),
     "forward-only": Kind("wrong", "gradients", "has no backward pass, and the gradient of {input} was asked for"),
     "race": Kind("wrong", "races", "two programs race on {message}"),
+    "early-launch": Kind("wrong", "races", "{message} before gdc_wait(), while the kernel before it may still run"),
     "not-ready": Kind("wrong", "streams", "its result is not ready on the caller's stream when it returns", "stream"),
     "disqualified": Kind("disqualified", "own-result"),
     "torch-arithmetic": Kind("disqualified", "torch-arithmetic", "leaves arithmetic to torch: {message}"),

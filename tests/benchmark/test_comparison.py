@@ -181,6 +181,20 @@ def test_the_specs_own_check_judges_timed_calls_of_versions_and_baselines(contes
     assert "not the sum" in idle.fault.reason and "not the sum" in subtract.objection
 
 
+def test_a_baselines_own_form_of_its_inputs_is_made_for_each_call_and_not_timed(contest):
+    reference = "import torch\n\ndef prepare_packed(x, y):\n    return (torch.stack([x, y]),)\n\n"
+    reference += "def packed(both):\n    return both.sum(0)\n"
+    packed, eager = contest(SPEC + "baselines: {packed: 'reference.py:packed'}\n", reference, ["packed", "eager"])
+    assert (packed.fault, packed.objection) == (None, None)
+    assert packed.timings[0].median_us == pytest.approx(eager.timings[0].median_us, rel=0.02)
+
+
+def test_a_workload_may_hold_an_input_at_an_end_of_its_range(contest, tmp_path):
+    spec = edited(SPEC, "y: {shape: [N]", "y: {values: {range: [1, 7]}, shape: [N]", "{N:", "{values: {y: highest}, N:")
+    (version,) = contest(spec, v1=before_launch(f"print(*set(y.tolist()), file=open({str(tmp_path / 'y')!r}, 'a'))"))
+    assert version.timings and set((tmp_path / "y").read_text().split()) == {"7.0"}
+
+
 def test_a_baselines_slow_import_keeps_no_timer_waiting(contest, tmp_path):
     """The library can only be imported once a timer has had the device, and the baseline names it inside its call."""
     gate = tmp_path / "gate"

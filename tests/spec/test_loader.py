@@ -90,6 +90,8 @@ def test_a_spec_survives_its_snapshot(load, tmp_path):
         ("N: 3000,", "N: 3000, layouts: sliced,", ":8: workload 1 has layouts = 'sliced': write them by input"),
         ("N: 3000,", "N: 3000, layouts: {y: odd},", ":8: workload 1 has the layout 'odd', but the layouts are sliced"),
         ("N: 3000,", "N: 3000, layouts: {y: sliced},", ":8: workload 1 has y sliced, which that input's `layout` or"),
+        ("N: 3000,", "N: 3000, values: highest,", ":8: workload 1 has values = 'highest': write them by input"),
+        ("N: 3000,", "N: 3000, values: {y: highest},", ':8: workload 1 has values for "y", which is not a tensor with'),
         ("N: 3000,", "", ":8: workload 1 gives no size for N"),
         ("N: 3000,", "N: 1.5,", ":8: workload 1 has N = 1.5, which is not a whole number"),
         ("N: 3000,", "N: 0,", ":8: workload 1 has N = 0, which is below the axis's min of 1"),

@@ -165,6 +165,17 @@ def remembering(key):
     return add(LAUNCH, f"{recall}{LAUNCH}    KEPT[key] = out.clone()\n", top="KEPT = {}")
 
 
+def early(waits):
+    """A second launch adds y to what the first has copied. It may load y at any time."""
+    wait = "    tl.extra.cuda.gdc_wait()\n    x = tl.load" if waits else "    x = tl.load"
+    x_line, y_line = ADD.splitlines(keepends=True)[-12:-10]
+    copy = "@triton.jit\ndef copy(x_ptr, to_ptr, n):\n    offs = tl.program_id(0) * 1024 + tl.arange(0, 1024)\n"
+    copy += "    tl.store(to_ptr + offs, tl.load(x_ptr + offs, offs < n), offs < n)\n\n\ndef solve"
+    launch = "    copy[(triton.cdiv(n, 1024),)](x, x := torch.empty_like(x), n)\n    kernel["
+    steps = x_line + y_line, y_line + x_line, "    x = tl.load", wait, "def solve", copy, "    kernel[", launch
+    return edited(ADD, *steps, "BLOCK=1024", "BLOCK=1024, launch_pdl=True")
+
+
 def on_side_stream(*, waits, joins):
     before = "    SIDE.wait_stream(torch.cuda.current_stream())\n" * waits
     after = "    torch.cuda.current_stream().wait_stream(SIDE)\n" * joins
@@ -400,6 +411,8 @@ FAULTS = {
         "wrong",
         "two programs race on element|values off",
     ),
+    "launched_early": Kernel("add", early(waits=True)),
+    "launched_early_without_a_wait": Kernel("add", early(waits=False), "wrong", "reads x_ptr before gdc_wait"),
     "side_stream_not_joined": Kernel(
         "add", on_side_stream(waits=True, joins=False), "wrong", "not ready on the caller's stream", needs_gpu=True
     ),
@@ -512,5 +525,5 @@ ON_GPU = {name for name, kernel in KERNELS.items() if kernel.needs_gpu} | {
     "plain", "prints_tensors", "resizes", "keeps_scratch", "atomics", "autotuned", "mutates_as_told", "another_order",
     "segfault", "illegal_access", "compiler_refuses", "tf32", "unmasked_store", "unmasked_load",
     "reads_past_its_scratch", "padded_variance", "ignored_stride", "one_config_is_wrong", "torch_out_of_sight",
-    "replays_by_value", "wide_offsets", "narrow_offsets", "custom_op", "idle_when_timed",
+    "replays_by_value", "wide_offsets", "narrow_offsets", "custom_op", "idle_when_timed", "launched_early",
 }  # fmt: skip

@@ -88,6 +88,7 @@ def repro(judged, name, errors, *arguments):
         ("reuses_its_result", "FAILS: returns an input, or an earlier result"),
         ("gives_up_later", "FAILS: .* values off"),
         ("one_config_is_wrong", "FAILS: .* values off"),
+        ("launched_early_without_a_wait", "TooEarly.*reads x_ptr"),
     ],
 )
 def test_the_repro_fails_as_described_until_the_kernel_is_mended(judged, tmp_path, name, complaint):

@@ -27,9 +27,11 @@ def sizes(axes: Mapping[str, object]) -> str:
     return " ".join(f"{name}={value}" for name, value in axes.items())
 
 
-def workload(axes: Mapping[str, object], dtype: str, layouts: Mapping[str, str]) -> str:
-    return f"{sizes(axes)} {dtype}".strip() + "".join(f", {name} {layout}" for name, layout in layouts.items())
+def workload(axes: Mapping[str, object], dtype: str, *by_input: Mapping[str, str]) -> str:
+    """`by_input` are its layouts and values."""
+    traits = "".join(f", {name} {trait}" for each in by_input for name, trait in each.items())
+    return f"{sizes(axes)} {dtype}".strip() + traits
 
 
 def workload_in_words(case: Case) -> str:
-    return workload(case.sizes, case.dtype, case.layouts) + ", with backward" * bool(case.backward)
+    return workload(case.sizes, case.dtype, case.layouts, case.ranges) + ", with backward" * bool(case.backward)

@@ -48,6 +48,7 @@ class WorkloadSummary(Model):
     axes: dict[str, JsonValue]
     dtype: str
     layouts: dict[str, str] = {}  # by input; left out: dense
+    values: dict[str, str] = {}  # by input: the end of its range that it is held at
     weight: float
     best: str | None = None
     tied: list[str] = []  # with `best`

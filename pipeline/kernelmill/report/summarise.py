@@ -104,6 +104,7 @@ def _workload(results: OpResults, index: int, best: str | None) -> WorkloadSumma
         axes=case.sizes,
         dtype=case.dtype,
         layouts=case.layouts,
+        values=case.ranges,
         weight=spec.workloads[index].weight,
         best=winner or None,
         tied=tied,

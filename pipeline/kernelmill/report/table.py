@@ -37,7 +37,7 @@ def results_csv(summary: Summary) -> str:
 
 def _rows(op: OpSummary, workload: WorkloadSummary) -> Iterator[dict[str, Any]]:
     common = {
-        "workload": sizes(workload.axes | workload.layouts),
+        "workload": sizes(workload.axes | workload.layouts | workload.values),
         "dtype": workload.dtype,
         "floor_us": workload.floor_us,
     }

@@ -51,7 +51,7 @@ def fenced(content: str, language: str = "text") -> str:
 
 
 def workload(entry: WorkloadSummary) -> str:
-    return phrases.workload(entry.axes, entry.dtype, entry.layouts)
+    return phrases.workload(entry.axes, entry.dtype, entry.layouts, entry.values)
 
 
 def workloads(op: OpSummary) -> list[str]:

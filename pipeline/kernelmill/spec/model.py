@@ -33,6 +33,7 @@ from kernelmill.spec.inputs import (
     FloatRange,
     Input,
     IntRange,
+    Range,
     Scalar,
     TensorInput,
     WrittenDType,
@@ -42,7 +43,8 @@ from kernelmill.spec.words import fix_for_key, whole
 REFERENCE_FILE = "reference.py"
 BUILT_IN_BASELINES = ("eager", "compile")
 
-LAYOUTS = "layouts"  # a workload's key, unless an axis or a scalar has that name
+LAYOUTS, VALUES = "layouts", "values"  # a workload's keys, each unless an axis or a scalar has that name
+WORKLOAD_VALUES = ("lowest", "highest")
 WORKLOAD_LAYOUTS = {"sliced": 2, "transposed": 2, "permuted": 3}  # with the fewest dimensions of each
 
 Place = tuple[str | int, ...]
@@ -112,7 +114,7 @@ class Axis(Model):
 
 
 class Workload(Model):
-    """What gets timed. Its other keys are axes, scalar choices and `layouts`, which the spec checks.
+    """What gets timed. Its other keys are axes, scalar choices, `layouts` and `values`, which the spec checks.
 
     As written, a key may hold a list to sweep. The spec replaces such a workload by those that it stands for.
     """
@@ -297,8 +299,22 @@ class Spec(Model):
             dtype=workload.dtype or self.dtypes[0],
             scalars={name: workload.named.get(name, given.levels[0]) for name, given in self.varying.items()},
             batch=workload.named.get(BATCH, []),
-            layouts={} if LAYOUTS in (*self.limits, *self.inputs) else workload.named.get(LAYOUTS, {}),
+            layouts=self._by_input(workload, LAYOUTS),
+            ranges=self._by_input(workload, VALUES),
         )
+
+    def _by_input(self, workload: Workload, key: str) -> Any:
+        return {} if key in (*self.limits, *self.varying) else workload.named.get(key, {})
+
+    def _objection_to_values(self, given: Any) -> str | None:
+        if not isinstance(given, dict):
+            return f"has values = {given!r}: write them by input, as in {{lengths: highest}}"
+        for name, end in given.items():
+            if name not in self.tensors or not isinstance(self.tensors[name].values, Range):
+                return f'has values for "{name}", which is not a tensor with `values: {{range: [...]}}`'
+            if end not in WORKLOAD_VALUES:
+                return f"has the values {end!r} for {name}, but the choices are {_listed(WORKLOAD_VALUES)}"
+        return None
 
     def takes_layout(self, name: str, layout: str) -> bool:
         """Whether a workload may give it to that input."""
@@ -374,8 +390,8 @@ class Spec(Model):
                     raise Inconsistent(place, f"{subject} has {name} = {value!r}, which is not a whole number")
             elif name in self.scalars and name not in self.varying:
                 raise Inconsistent(place, f'{subject} sets "{name}", which is fixed: make the input a choice')
-            elif name == LAYOUTS and name not in self.inputs:
-                if objection := self._objection_to_layouts(value):
+            elif name in (LAYOUTS, VALUES) and name not in self.varying:
+                if objection := (self._objection_to_layouts if name == LAYOUTS else self._objection_to_values)(value):
                     raise Inconsistent(place, f"{subject} {objection}")
             elif name in Spec.model_fields and name != "dtypes" and name not in self.varying:
                 raise Inconsistent(
@@ -384,7 +400,7 @@ class Spec(Model):
             elif name == BATCH:
                 raise Inconsistent(place, f'{subject} has "{BATCH}", but no shape begins with that')
             elif name not in self.varying:
-                raise self._no_such_axis(place, subject, name, *self.varying, *Workload.model_fields, LAYOUTS)
+                raise self._no_such_axis(place, subject, name, *self.varying, *Workload.model_fields, LAYOUTS, VALUES)
         if missing := [axis for axis in self.limits if axis not in workload.named]:
             raise Inconsistent(("workloads", index), f"{subject} gives no size for {_listed(missing)}")
 

@@ -13,6 +13,7 @@ from kernelmill.execution.devices.storage import same_bits
 from kernelmill.records.op import Folding
 from kernelmill.spec.case import Case
 from kernelmill.spec.inputs import Choice, Constant, Order
+from kernelmill.spec.model import Spec
 from kernelmill.verify.cases.sizes import resized, widest_dtype
 from kernelmill.verify.oracle.reference import Inputs, Reference
 
@@ -66,8 +67,12 @@ def foldings(reference: Reference, small: Case, returned_inputs: Collection[int]
         scalars = dict(zip(listed, levels, strict=True))
         own = small.scalars | {name: level for name, level in scalars.items() if name in spec.varying}
         case = resized(small, {axis: 30 * step}).model_copy(update={"dtype": widest_dtype(spec), "scalars": own})
+        # More rows may need more of something else, as unique slots need a larger cache.
+        grown = [resized(case, {other: 30 * step * size}) for other, size in case.axes.items() if other != axis]
+        if not (drawable := [each for each in (case, *grown) if _has_values(spec, each)]):
+            continue
         with contextlib.suppress(SpecError):
-            rows = _Rows(reference, reference.inputs(case), list(with_rows))
+            rows = _Rows(reference, reference.inputs(drawable[0]), list(with_rows))
             places = {list(spec.inputs).index(name): level for name, level in scalars.items()}
             for leading in [5, 6 * step], []:
                 if (is_references := rows.takes(leading)) is not None:
@@ -76,6 +81,13 @@ def foldings(reference: Reference, small: Case, returned_inputs: Collection[int]
                     yield Folding(
                         scalars=places, adds_dimensions=bool(leading), results=results, is_references=is_references
                     )
+
+
+def _has_values(spec: Spec, case: Case) -> bool:
+    try:
+        return not any(own.objection(spec.bindings(case), case.batch, case.dtype) for own in spec.tensors.values())
+    except ValueError:
+        return False
 
 
 class _Rows:

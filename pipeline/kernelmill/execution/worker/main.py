@@ -38,7 +38,7 @@ from kernelmill.execution.worker.notices import Notices
 from kernelmill.execution.worker.results import EarlierResults, Taken
 from kernelmill.execution.worker.scratch import kept_tensors
 from kernelmill.execution.worker.tampering import TamperCheck
-from kernelmill.execution.worker.timed_calls import TimedCall, TimedCalls
+from kernelmill.execution.worker.timed_calls import Prepared, TimedCall, TimedCalls
 from kernelmill.execution.worker.torch_watch import (
     NoRecordedArithmetic,
     Watch,
@@ -90,6 +90,7 @@ class _Host:
         self._watch: Watch | None = None
         self._tampering: TamperCheck | None = None
         self._timed = TimedCalls(self.device, load.timer)
+        self._preparation: Callable[..., Any] | None = None
         self._graphs: dict[str, Callable[..., Any]] = {}
 
     def load(self, load: Load) -> Reply:
@@ -102,6 +103,8 @@ class _Host:
             self._function = resolve(load.function) if load.source is None else self._import(load.source)
             if not self._tampering:
                 import_ahead(self._function)
+                if load.source is not None and load.function != "reference":
+                    self._preparation = getattr(sys.modules[_MODULE], f"prepare_{load.function}", None)
         if self._tampering:
             self._tampering.check_import()
             if is_first and load.mode in ("launch", "time"):  # the modes that give results and times
@@ -300,8 +303,12 @@ class _Host:
     def _bind(self, arguments: list[Argument], inputs: Tensors, aside: Aside | None = None) -> Callable[[], Any]:
         caller, given = self._caller(arguments, aside), _given(arguments, inputs)
         if RECIPE in given:
+            if self._preparation:
+                raise KernelFault("invalid", "it has a `prepare_` function, through which no gradient is timed")
             return functools.partial(caller, given)
         named = {name: given.pop(name) for name in caller.keywords}  # a timed call's host time is the launcher's alone
+        if self._preparation:
+            return Prepared(caller.function, functools.partial(self._preparation, *given.values(), **named))
         return functools.partial(caller.function, *given.values(), **named)
 
     def _caller(self, arguments: list[Argument], aside: Aside | None = None) -> Caller:

@@ -30,6 +30,25 @@ class TimedCall:
     mutated: Collection[str]
 
 
+class Prepared:
+    """A baseline that takes its inputs in a form of its own, such as packed weights. Making that form is not timed."""
+
+    def __init__(self, function: Callable[..., Any], prepare: Callable[[], Any]) -> None:
+        self._function, self._prepare = function, prepare
+        self._arguments: Any = None
+
+    def prepare(self) -> None:
+        self._arguments = self._prepare()
+
+    def drop(self) -> None:
+        self._arguments = None
+
+    def __call__(self) -> Any:
+        if self._arguments is None:
+            self.prepare()
+        return self._function(*self._arguments)
+
+
 class TimedCalls:
     def __init__(self, device: Device, timer: Timer) -> None:
         self._device, self._timer = device, timer
@@ -84,9 +103,7 @@ class TimedCalls:
         # Else a copy would take a block that the next call needs, which would wait for cudaMalloc between its launches.
         where = self._device.torch_device
         self._room = [[torch.empty(n, dtype=torch.uint8, device=where) for n in self._result_bytes] for _ in calls]
-        laps = [
-            Lap(c.call, functools.partial(_fill, c.inputs, c.values), functools.partial(self._take, c)) for c in calls
-        ]
+        laps = [Lap(call.call, functools.partial(_ready, call), functools.partial(self._take, call)) for call in calls]
         return self._device.instruments.time(self._timer, laps, self._host_us)
 
     def result_of(self, number: int, inputs: Tensors) -> Any:
@@ -98,6 +115,14 @@ class TimedCalls:
     def _take(self, call: TimedCall, result: Any) -> None:
         del self._room[-1:]
         self._put_by[call.number] = copy_of(result), {name: torch.clone(call.inputs[name]) for name in call.mutated}
+        if isinstance(call.call, Prepared):
+            call.call.drop()
+
+
+def _ready(call: TimedCall) -> None:
+    _fill(call.inputs, call.values)
+    if isinstance(call.call, Prepared):
+        call.call.prepare()
 
 
 def _fill(inputs: Tensors, values: Tensors) -> None:

@@ -1,10 +1,11 @@
 """Triton's interpreter on the CPU, standing in for an sm_90 GPU."""
 
+import contextlib
 import inspect
 import mmap
 import os
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import ClassVar
 
@@ -12,8 +13,18 @@ import torch
 from triton.runtime.interpreter import GridExecutor, InterpretedFunction
 
 from kernelmill.errors import KernelFault, OutOfTime
-from kernelmill.execution.devices.base import Budget, Device
-from kernelmill.execution.devices.interpreter import language, masks, memory, pace, races, shortcuts, stand_in, waits
+from kernelmill.execution.devices.base import Budget, Condition, Device, Tensors
+from kernelmill.execution.devices.interpreter import (
+    language,
+    masks,
+    memory,
+    overlap,
+    pace,
+    races,
+    shortcuts,
+    stand_in,
+    waits,
+)
 from kernelmill.records.environment import Platform
 
 # What torch and Triton say when code needs a real GPU.
@@ -87,7 +98,13 @@ class InterpreterDevice(Device):
         language.install()
         masks.install()
         memory.install()
+        overlap.install()
         pace.install(timeout_s / 3)
+
+    @contextlib.contextmanager
+    def under(self, condition: Condition, tensors: Tensors, host_s: float) -> Iterator[Tensors]:
+        with overlap.watching():
+            yield tensors
 
     def watch_for_races(self) -> None:
         races.install()
@@ -108,6 +125,8 @@ class InterpreterDevice(Device):
             return KernelFault("illegal-access" if error.is_wild else "out-of-bounds", str(error))
         if isinstance(error, races.Race):
             return KernelFault("race", str(error))
+        if isinstance(error, overlap.TooEarly):
+            return KernelFault("early-launch", str(error))
         if isinstance(error, OutOfTime):
             return error
         if any(sign in str(error) for sign in _NEEDS_GPU):

@@ -42,6 +42,7 @@ _NOTHING, _ANYWHERE = _Allocation("nothing", 0, 0), _Allocation("memory", 4096, 
 
 moved_bytes = 0
 observers: list[Callable[[Access], None]] = []  # told of each access once it is made, in a grid of several programs
+span_observers: list[Callable[[str, int, int, bool], None]] = []  # told of every access: whose, where, if it writes
 _allocations: list[_Allocation] = []
 # A kernel's first grid shows which arguments it writes. Describing its reads of the others would only cost time.
 _written_by: dict[Any, set[str]] = {}
@@ -137,6 +138,8 @@ def _checked(kind: Kind, pointers: Any, mask: Any, trips: int = 1) -> Access | N
     own = next((each for each in _allocations if each.start <= low and high <= each.end), _NOTHING)
     if own is _NOTHING:
         _refuse_strays(_VERBS[kind], places, width, low)
+    for observer in span_observers:
+        observer(own.name, low, high, kind in ("write", "update"))
     builder = interpreter.interpreter_builder
     if (kind == "read" and own.start in _only_read) or not observers or builder.grid_dim == (1, 1, 1):
         return None
