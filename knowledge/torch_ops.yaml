@@ -265,6 +265,102 @@ attention:
     - Never store the scores. Walk the keys in tiles, and rescale the result when the maximum grows.
     - If it is causal, start the longest tiles first, and mask only the tiles on the diagonal.
 
+add_rms_norm:
+  aliases: [fused_add_rms_norm]
+  signature: add_rms_norm(x, residual, weight, eps)
+  formula: the RMS norm of x + residual, and that sum
+  traffic: two reads and two writes
+  pattern: fused
+  pitfalls:
+    - The sum is a result too, so the backward pass gets two upstream gradients.
+  tips:
+    - Save the sum for the backward pass. x and the residual have the same gradient.
+
+fp8_quantize:
+  signature: fp8_quantize(x)
+  formula: x / scale in float8_e4m3fn, and scale = max |x| / 448, for each row
+  traffic: one read, and one write at a byte to a value
+  pattern: fused
+  pitfalls:
+    - A row of zeros needs a least scale.
+    - tl.max passes over a NaN, which has to show in the scale.
+  tips:
+    - Divide once for each row, and multiply. The cast to float8 saturates, so it needs no clamp.
+
+moe_route:
+  signature: moe_route(logits, k)
+  formula: the k largest of softmax(logits), divided by their sum, and their indices
+  traffic: one read of the logits, and k weights and indices for each token
+  pattern: fused
+  pitfalls:
+    - Tied logits must give different experts. So must a row with fewer than k finite logits.
+  tips:
+    - Choose among the logits, and take the softmax of those k alone.
+
+kv_append:
+  signature: kv_append(q, k, v, cos, sin, positions, k_cache, v_cache, slots)
+  formula: rope on q and k; k and v go into their slots of the caches
+  traffic: one read and one write of q, k and v
+  pattern: elementwise
+  pitfalls:
+    - A slot's offset passes 2^31 in a large cache.
+    - q, k and v may be views of one projection, each with its own strides.
+  tips:
+    - Give a program several heads of one token, which share their angles.
+
+decode_attention:
+  aliases: [paged_attention]
+  signature: decode_attention(q, k_cache, v_cache, pages, lengths)
+  formula: softmax(q k^T / sqrt(D)) v for one query, over the first `lengths` tokens of a sequence's pages
+  traffic: one read of the keys and values up to each length
+  pattern: fused
+  pitfalls:
+    - Past a length the cache may hold NaN. Mask the load of the values, since 0 times NaN is NaN.
+    - Reading the lengths on the host waits for the GPU, and breaks CUDA graphs.
+  tips:
+    - Give the heads of a group to one program, as the rows of a tl.dot.
+    - With few sequences, split each among programs and merge their sums in a second kernel.
+
+int4_matmul:
+  signature: int4_matmul(x, packed, scales, zeros)
+  formula: x times the transpose of (nibble - 8) * scale + zero, with a scale and a zero for every 128 weights
+  traffic: one read of the weights, at half a byte each
+  pattern: matmul
+  pitfalls:
+    - The high nibble of a byte comes first.
+  tips:
+    - Unpacking takes as long as reading. Mask a nibble into a float's mantissa in place of converting it.
+
+norm_linear:
+  signature: norm_linear(x, norm, weight, eps)
+  formula: rms_norm(x) @ weight.T, for a few rows
+  traffic: one read of the weights
+  pattern: fused
+  pitfalls:
+    - Add up the squares in float32, and divide by K, not by the block's size.
+  tips:
+    - Apply the norm's scale to the result, so that one sweep does.
+
+norm_swiglu:
+  signature: norm_swiglu(x, norm, gate, up, eps)
+  formula: silu(h @ gate.T) * (h @ up.T) with h = rms_norm(x), for a few rows
+  traffic: one read of both weights
+  pattern: fused
+  pitfalls:
+    - The norm's scale has to be applied before the SiLU, to both products.
+  tips:
+    - Give a program the same rows of both weights.
+
+linear_add:
+  signature: linear_add(x, weight, residual)
+  formula: residual + x @ weight.T, for a few rows
+  traffic: one read of the weights
+  pattern: fused
+  pitfalls:
+    - With launch_pdl, the residual may be the last kernel's result too. Load it after gdc_wait().
+  tips:
+    - One row gains nothing from the tensor cores. Use many small programs, each with a few rows of the weights.
+
 mm:
   signature: torch.mm(a, b)
   formula: the sum over k of a[m, k] b[k, n]

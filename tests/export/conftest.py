@@ -40,7 +40,7 @@ def export_library(root):
             for name, tensor in harness.spec.tensors.items():  # conv2d wants its channels last
                 strides = place(tensor, list(inputs[name].shape), DENSE).strides
                 inputs[name] = inputs[name].new_empty_strided(inputs[name].shape, strides).copy_(inputs[name])
-            wanted = harness.reference.returned(inputs)
+            wanted = harness.reference.returned(inputs)[: -len(harness.spec.mutates) or None]
             calls[op] = inputs, tuple(wanted) if wanted[1:] else wanted[0]
             make_up(plan, op, returns=len(wanted))
         write_package(root, Package("winners", selected(plan), PLATFORM).files())

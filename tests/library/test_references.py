@@ -73,7 +73,29 @@ def test_cross_entropy_has_ignored_rows_but_hardly_any_in_a_workload(ignore_inde
     assert fewest <= (inputs["target"] == ignore_index).sum() <= most
 
 
+def test_decode_attention_reads_its_own_pages_up_to_its_length():
+    harness, inputs, _ = drawn("decode_attention", B=2, H=4, G=2, D=64, P=9, Z=16, L=3)
+    q, k_cache, v_cache, pages, lengths = inputs.values()
+    lengths.copy_(torch.tensor([17, 48]))
+    (found,) = harness.reference.oracle(inputs)
+    for b, h in itertools.product(range(2), range(4)):
+        places = [(pages[b, s // 16], s % 16, h // 2) for s in range(lengths[b])]
+        k, v = (torch.stack([cache[place] for place in places]).double() for cache in (k_cache, v_cache))
+        torch.testing.assert_close(found[b, h].double(), (k @ q[b, h].double() / 8).softmax(0) @ v)
+
+
+def test_int4_matmul_takes_the_high_nibble_first():
+    harness, inputs, (x, packed, scales, zeros) = drawn("int4_matmul", M=1, K=256, N=2)
+    levels = [[nibble - 8 for byte in row for nibble in divmod(byte, 16)] for row in packed]
+    wanted = [
+        sum(x[0][k] * (levels[n][k] * scales[n][k // 128] + zeros[n][k // 128]) for k in range(256)) for n in range(2)
+    ]
+    assert harness.reference.oracle(inputs)[0][0].tolist() == pytest.approx(wanted, rel=1e-12)
+
+
 BASELINES = [
+    ("decode_attention", "dense", {"B": 2, "H": 4, "G": 2, "D": 64, "P": 8, "Z": 16, "L": 2, "dtype": "float16"}),
+    ("int4_matmul", "unquantised", {"M": 2, "K": 256, "N": 8, "dtype": "float16"}),
     ("cross_entropy", "liger", {"M": 8, "N": 50}),
     ("expected_free_energy", "products", {"B": 3, "S": 20, "P": 5}),
     ("layer_norm", "liger", {"M": 2, "N": 100}),
@@ -96,7 +118,7 @@ def card(tmp_path_factory):
 def test_a_specs_own_baseline_computes_the_op(card, op, name, axes):
     if name == "liger":
         pytest.importorskip("liger_kernel")
-    harness = harness_of(op, card, workloads=[axes | {"dtype": "float32"}])
+    harness = harness_of(op, card, workloads=[{"dtype": "float32"} | axes])
     baseline = baseline_contender(harness, name, [0])
     time_together(harness, [baseline])
     assert (baseline.fault, baseline.objection, list(baseline.timings)) == (None, None, [0])
