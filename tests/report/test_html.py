@@ -128,6 +128,17 @@ def test_a_reader_sorts_the_leaderboard_and_follows_lines_by_mouse_and_by_keys(p
         expect(page.locator("body")).to_have_css("background-color", background)
 
 
+@pytest.mark.browser
+def test_it_opens_on_wins_losses_and_faults_each_a_click_from_its_source_and_log(page, plan):
+    overview = page.locator("#overview")
+    expect(overview).to_be_in_viewport(ratio=1)
+    expect(overview).to_contain_text("Faster than torch: fast 12.00x, add 9.00x. Slower than torch: slow 0.50x.")
+    expect(overview.locator("li")).to_contain_text(["failing v1 crashed <b>no file</b>"])
+    assert (plan.layout.reports / overview.get_by_role("link", name="log").get_attribute("href")).exists()
+    overview.get_by_role("link", name="failing v1").click()
+    expect(page.locator("#op-failing .source")).to_be_in_viewport()
+
+
 def test_the_page_has_facts_and_failures_but_no_path_of_the_machine(plan, workspace):
     render_reports(plan, draw=False)
     page = workspace.report("report.html")

@@ -12,7 +12,7 @@ from kernelmill.report import wording
 from kernelmill.report.gather import OpResults
 from kernelmill.report.html.code import MOST_LINES, Packer
 from kernelmill.report.html.paths import path_remover
-from kernelmill.report.html.standings import standing_of
+from kernelmill.report.html.standings import LEVEL, overview_of, standing_of
 from kernelmill.templating import templates_in
 from kernelmill.workspace.layout import Layout
 
@@ -32,6 +32,9 @@ def report_html(summary: Summary, results_by_op: Mapping[str, OpResults]) -> str
         results_by_op=results_by_op,
         say=wording,
         standing_of=standing_of,
+        overview_of=overview_of,
+        level=LEVEL,
+        log_of=lambda op: Layout(summary.device).op_log(op).name,
         code_of=packer.code_of,
         most_lines=MOST_LINES,
         script=Markup(script),

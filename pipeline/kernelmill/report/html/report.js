@@ -168,3 +168,10 @@ for (const button of document.querySelectorAll("th button")) {
 for (const version of document.querySelectorAll(".version")) {
   if (version.querySelector(".source")) version.addEventListener("toggle", () => new Viewer(version), { once: true });
 }
+
+/** A link to a version opens it, also when that link has been followed before. */
+function openVersion(hash) {
+  document.getElementById(decodeURIComponent(hash.slice(1)))?.closest(".version")?.setAttribute("open", "");
+}
+document.addEventListener("click", (event) => openVersion(event.target.closest("a")?.hash ?? ""));
+openVersion(location.hash);
