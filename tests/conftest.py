@@ -11,11 +11,11 @@ from support import INTERPRETER, Workspace
 # They take minutes each, so parallel workers begin with them and end together.
 LONGEST = [
     "test_container",
-    "test_workflow",
+    "test_install",
     "test_verdicts",
+    "test_workflow",
     "test_slurm",
     "test_survival",
-    "test_install",
     "test_timed",
     "test_nightly",
     "mcp_tools/",

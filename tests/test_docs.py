@@ -63,6 +63,12 @@ def test_the_editors_entry_for_the_server_is_a_command():
     assert (entry["command"], make_parser().parse_args(entry["args"]).command) == ("kernelmill", "mcp")
 
 
+def test_the_readmes_examples_are_from_the_guides_which_are_run():
+    guides = "".join(page.read_text() for page in CHECKOUT.glob("docs/guides/*.md"))
+    lines = [line for kind in ("python", "console", "") for line in "".join(examples("README.md", kind)).splitlines()]
+    assert len(lines) > 6 and [line for line in lines if line.strip() not in guides] == []
+
+
 def test_the_readme_lists_every_page_and_running_every_setting():
     assert all(f"(docs/{page.name})" in prose_of(PAGES[0]) for page in CHECKOUT.glob("docs/*.md"))
     assert all(f"`{name}`" in prose_of(CHECKOUT / "docs/running.md") for name in Options.model_fields)

@@ -1,9 +1,7 @@
 """Installed outside the checkout, the package carries all that it needs to run, and does what the manual shows."""
 
-import json
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -16,8 +14,10 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from manual import examples
-from support import CHECKOUT, IMPORTS, edited
+from manual import examples, follow, pattern_of
+from support import CHECKOUT
+
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}  # as where the guides' output is from
 
 
 def run(*command, cwd, status=0, **settings):
@@ -90,45 +90,53 @@ def path(environment, tmp_path):
 
 
 @pytest.mark.installs
-def test_the_manuals_examples_work_as_they_are_written(sources, path):
-    def shell(script, cwd=sources / "mine"):
-        return run("bash", "-euc", script, cwd=cwd, PATH=path)
-
-    shell(examples("README.md", "sh")[1], cwd=sources)
-    [summary] = sources.glob("mine/reports/*/summary.json")
-    ops = json.loads(summary.read_text())["ops"]
-    assert (ops["vector_add"]["state"], ops["rms_norm"]["versions"]["v1"]["verdict"]) == ("end", "passed")
-
-    assert "winners.vector_add(x, y)" in shell(*examples("docs/export.md", "sh"))
-    [use] = examples("docs/export.md", "python")
-    (sources / "mine/use.py").write_text(f"{use}torch.testing.assert_close(total, x + y)\n")
-    assert shell("python use.py").startswith(("v", "torch: "))
-
-    loop, own_op = examples("knowledge/AGENTS.md", "sh")
-    shutil.rmtree(sources / "mine/specs/rms_norm")
-    assert "passed" in shell(loop)
-    (sources / "mine/my_op.py").write_text("def reference(x, weight, eps):\n    return x * weight + eps\n")
-    assert "specs/my_op/v1.py" in shell(own_op)
-
-
-@pytest.mark.installs
-@pytest.mark.parametrize("source", ["wheel", "git_url"])
-def test_an_installed_copy_starts_a_workspace_and_plans_its_run(source, environment, tmp_path, request):
-    python, kernelmill = environment / "bin/python", environment / "bin/kernelmill"
+@pytest.mark.parametrize(
+    ("guide", "source"),
+    [("speed-up-a-model", "wheel"), ("write-a-fast-kernel", "git_url"), ("test-your-kernels", "wheel")],
+)
+def test_a_guides_commands_print_what_it_shows(guide, source, environment, path, tmp_path, request):
+    python, folder = environment / "bin/python", tmp_path / "empty folder"
     # Without --ignore-installed, pip would count the checkout's editable install as this one.
     run(
         python, "-m", "pip", "install", "--ignore-installed", "--no-deps", request.getfixturevalue(source), cwd=tmp_path
     )
     imported = run(python, "-c", "import kernelmill; print(kernelmill.__file__)", cwd=tmp_path)
     assert Path(imported.strip()).is_relative_to(environment)
+    (environment / "bin/pytest").write_text(f'#!/bin/sh\nexec "{python}" -m pytest "$@"\n')
+    (environment / "bin/pytest").chmod(0o755)
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "PYTEST"))}
+    folder.mkdir()
+    for command, shown, done in follow(f"docs/guides/{guide}.md", folder, variables | {"PATH": path, **NO_GPU}):
+        assert done.returncode == ("AssertionError: softmax" in "".join(shown)), f"{command}\n{done.stdout}"
+        assert re.search("(?s:.*?)".join(map(pattern_of, shown)), done.stdout), f"{command}\n{done.stdout}"
 
-    workspace = tmp_path / "new workspace"
-    run(kernelmill, "init", workspace, cwd=tmp_path)
+
+@pytest.mark.installs
+def test_a_wheel_has_the_slurm_profile_and_the_catalogue(wheel, environment, tmp_path):
+    python, kernelmill = environment / "bin/python", environment / "bin/kernelmill"
+    run(python, "-m", "pip", "install", "--ignore-installed", "--no-deps", wheel, cwd=tmp_path)
+    run(kernelmill, "init", workspace := tmp_path / "new workspace", cwd=tmp_path)
     assert "specs/rms_norm/v1.py" in run(kernelmill, "new", "rms_norm", cwd=workspace)
-    planned = run(
-        kernelmill, "run", "--profile", "slurm", "--dry-run", "--config", "container=off", "timeout=9", cwd=workspace
-    )
-    assert "validate" in planned
+    flags = "--profile", "slurm", "--dry-run", "--config", "container=off", "timeout=9"
+    assert "validate" in run(kernelmill, "run", *flags, cwd=workspace)
+
+
+@pytest.mark.slow
+@pytest.mark.installs
+def test_the_other_examples_work_as_they_are_written(sources, path):
+    def shell(script, cwd=sources / "mine"):
+        return run("bash", "-euc", script, cwd=cwd, PATH=path)
+
+    shell("pip install . && kernelmill init mine", cwd=sources)
+    assert "winners.vector_add(x, y)" in shell(*examples("docs/export.md", "sh"))
+    [use] = examples("docs/export.md", "python")
+    (sources / "mine/use.py").write_text(f"{use}torch.testing.assert_close(total, x + y)\n")
+    assert shell("python use.py").startswith(("v", "torch: "))
+
+    loop, own_op = examples("knowledge/AGENTS.md", "sh")
+    assert "passed" in shell(loop)
+    (sources / "mine/my_op.py").write_text("def reference(x, weight, eps):\n    return x * weight + eps\n")
+    assert "specs/my_op/v1.py" in shell(own_op)
 
 
 def test_the_image_pins_every_dependency_within_its_range():
@@ -138,34 +146,3 @@ def test_the_image_pins_every_dependency_within_its_range():
     for needed in map(Requirement, project["dependencies"]):
         pin = pins.get(canonicalize_name(needed.name))
         assert pin and pin in needed.specifier, f"renew containers/requirements.txt: {needed} is needed, not {pin}"
-
-
-MY_KERNELS = f"""{IMPORTS}
-@triton.jit
-def rows(x_ptr, out_ptr, N, BLOCK: tl.constexpr):
-    lanes = tl.arange(0, BLOCK)
-    x = tl.load(x_ptr + tl.program_id(0) * N + lanes, lanes < N, other=float("-inf"))
-    powers = tl.exp(x - tl.max(x))
-    tl.store(out_ptr + tl.program_id(0) * N + lanes, powers / tl.sum(powers), lanes < N)
-
-def softmax(x):
-    assert x.is_contiguous()
-    out = torch.empty_like(x)
-    rows[(len(x),)](x, out, x.shape[1], triton.next_power_of_2(x.shape[1]))
-    return out
-"""
-
-
-@pytest.mark.installs
-def test_with_the_wheel_pytest_passes_a_right_softmax_and_fails_a_wrong_one(wheel, environment, tmp_path):
-    python = environment / "bin/python"
-    run(python, "-m", "pip", "install", "--ignore-installed", "--no-deps", wheel, cwd=tmp_path)
-    (test,) = examples("docs/python.md", "python")
-    for name, kernels in ("right", MY_KERNELS), ("wrong", edited(MY_KERNELS, 'float("-inf")', "0.0")):
-        (tmp_path / f"{name}.py").write_text(kernels)
-        (tmp_path / f"test_{name}.py").write_text(test.replace("my_kernels", name))
-    printed = run(python, "-m", "pytest", "-n2", cwd=tmp_path, status=1)
-    assert "1 failed, 1 passed" in printed and "spec={'inputs': {'x': {'layout': 'contiguous'}}}" in printed
-    case = re.search(r"softmax: wrong\. x = float32\[1, \d\].*", printed)[0]
-    again = shlex.split(re.search(r"Repeat: (pytest test_wrong.py::test_softmax .*)", printed)[1])
-    assert case in run(python, "-m", *again, cwd=tmp_path, status=1)

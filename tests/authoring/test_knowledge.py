@@ -36,6 +36,7 @@ def test_every_snippet_compiles(tmp_path):
     assert len(files) >= 5 and done.stdout.split() == list(map(str, files)), done.stderr
 
 
+@pytest.mark.slow
 def test_every_template_passes(workspace, monkeypatch):
     monkeypatch.chdir(workspace.root)
     for pattern, op in knowledge.EXAMPLES.items():

@@ -90,6 +90,7 @@ def test_a_plain_run_builds_the_image_and_its_records_come_from_inside(first_run
     assert list((workspace.root.parent / "cache").iterdir()) and not workspace.processes
 
 
+@pytest.mark.slow
 def test_the_image_is_built_once_and_a_new_one_judges_again(first_run, image):
     workspace = first_run[0]
     assert "Nothing to be done" in workspace.run()

@@ -109,6 +109,7 @@ def test_winners_that_an_earlier_method_of_timing_chose_open_but_are_searched_ag
     assert SavedTuning.read(saved_in(workspace)).method == METHOD
 
 
+@pytest.mark.slow
 def test_a_search_on_a_throttled_card_is_used_but_not_saved(tuned, cards, tmp_path):
     workspace = tuned.copy_to(tmp_path / "copy")
     saved_in(workspace).unlink()
@@ -118,6 +119,7 @@ def test_a_search_on_a_throttled_card_is_used_but_not_saved(tuned, cards, tmp_pa
     assert "the default is beaten on 1" in told and not saved_in(workspace).exists()
 
 
+@pytest.mark.slow
 def test_a_search_in_which_only_a_finalist_was_throttled_is_not_saved(cards, tmp_path):
     spec = edited(SPEC, "\n  - {N: 1024}", "")
     one_config = edited(TUNABLE, "\n\n\ndef solve", "[1:2]\n\n\ndef solve")

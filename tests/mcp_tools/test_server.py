@@ -51,6 +51,7 @@ def converse(workspace, talk, *flags, timeout=TIMEOUT):
     return reported
 
 
+@pytest.mark.slow
 def test_a_whole_op_with_a_restart_and_snakemake_agrees(workspace):
     async def begin(call):
         assert "Next: set_kernel_name" in await call("write_kernel_code", refused=True, code=ADD)

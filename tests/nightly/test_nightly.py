@@ -76,6 +76,7 @@ def test_a_slower_and_a_wrong_kernel_are_reported_and_pruning_keeps_the_history(
 
 
 @pytest.mark.parametrize(("versions", "status"), [({}, 1), ({"v2": WRONG}, 4)])
+@pytest.mark.slow
 def test_a_failure_of_the_run_has_its_own_status_and_hides_no_regression(workspace, versions, status):
     workspace.file("add", "v1.py").unlink()
     workspace.add("add", ADD_SPEC, versions).add("broken", edited(ADD_SPEC, "dtypes", "dtyps"))

@@ -74,6 +74,7 @@ def test_a_version_is_judged_again_when_code_that_it_loaded_changes_or_appears(w
     assert pending(workspace) == set()
 
 
+@pytest.mark.slow
 def test_an_op_is_judged_again_when_its_dotted_reference_changes(workspace, tmp_path, monkeypatch):
     (tmp_path / "our_ops.py").write_text("def add(x, y):\n    return x + y\n")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
@@ -107,6 +108,7 @@ def test_a_variable_that_changes_compiled_code_is_part_of_the_key(finished, monk
     assert bool(pending(finished)) == counts
 
 
+@pytest.mark.slow
 def test_a_check_with_other_settings_and_a_prune_lose_nothing_else(finished, monkeypatch):
     assert finished.check("add", "v1", config=["seed=5"])["verdict"] == "passed"
     assert (finished.verdicts("add"), finished.verdicts("other")) == (
@@ -131,6 +133,7 @@ def test_a_check_with_other_settings_and_a_prune_lose_nothing_else(finished, mon
     assert all(file.exists() for file in mine) and list(old.iterdir()) == mine[:1]
 
 
+@pytest.mark.slow
 def test_a_timeout_is_tried_once_more_and_then_stands_until_it_is_forced(workspace, tmp_path):
     slow = tmp_path / "the machine is loaded"
     slow.touch()
@@ -143,6 +146,7 @@ def test_a_timeout_is_tried_once_more_and_then_stands_until_it_is_forced(workspa
     assert workspace.check("add", "v1", "--force", config=["timeout=2"])["verdict"] == "passed"
 
 
+@pytest.mark.slow
 def test_odd_characters_in_a_name_or_a_message_break_nothing(workspace):
     versions = {
         'say "cheese" \\': ADD,

@@ -68,6 +68,7 @@ def test_runs_wait_for_each_other_and_an_edit_never_gets_the_old_contents_verdic
     assert sorted("Nothing to be done" in run.printed() for run in later) == [False, True]
 
 
+@pytest.mark.slow
 def test_files_that_are_cut_short_are_made_again_and_the_rest_is_kept(finished):
     patterns = ["results/*/add/v1/*/benchmark.json", "results/*/add/v2/*/kernel.py", "results/*/add/_failed_cases/*"]
     for path in (path for pattern in patterns for path in finished.root.glob(pattern)):
@@ -149,6 +150,7 @@ def assert_unlocked(workspace):
     subprocess.run(prune, cwd=workspace.root, check=True, timeout=25, capture_output=True)
 
 
+@pytest.mark.slow
 def test_a_reference_that_never_returns_is_named_and_tried_once(workspace):
     spec = ADD_SPEC.replace("reference: torch.add\n", "")
     run = workspace.add("add", spec, {"v1": ADD}, "def reference(x, y):\n    while True:\n        pass\n").start(

@@ -73,6 +73,7 @@ def test_an_edit_with_an_old_mtime_is_noticed_and_undoing_it_costs_nothing(finis
     assert (finished.new_work(), finished.ops["add"]["best"]) == (set(), "v1")
 
 
+@pytest.mark.slow
 def test_a_deleted_version_leaves_the_reports_and_a_renamed_copy_does_not_replace_it(finished):
     finished.file("add", "v3.py").unlink()
     finished.add("add", ADD_SPEC, {"it's {new}": edited(ADD, "offs", "places")})
@@ -91,6 +92,7 @@ def test_a_deleted_record_is_made_again(finished):
     assert finished.new_work() == {("validate", "v2"), ("benchmark", "v2"), ("select", None)}
 
 
+@pytest.mark.slow
 def test_a_limited_run_keeps_the_other_ops_in_the_summary(finished):
     finished.add("other", ADD_SPEC, {"v1": ADD}).add("later", ADD_SPEC, {"v1": ADD}).add("empty", ADD_SPEC)
     finished.run("ops=other,empty")
@@ -140,6 +142,7 @@ def test_a_fault_of_the_machine_is_retried_and_never_a_verdict(finished, tmp_pat
     assert (finished.verdicts("add")["v4"], finished.ops["add"]["error"]) == ("passed", None)
 
 
+@pytest.mark.slow
 def test_a_failing_case_is_kept_and_tried_early_whatever_the_seed(finished):
     rare = edited(ADD, "    return out", "    return out.zero_() if 2000 < n <= 3000 else out")
     finished.add("add", ADD_SPEC, {"v4": rare}).run()
@@ -152,6 +155,7 @@ def test_a_failing_case_is_kept_and_tried_early_whatever_the_seed(finished):
     assert finished.verdicts("add")["v4"] == "passed"
 
 
+@pytest.mark.slow
 def test_a_seed_can_be_passed_back(workspace):
     workspace.add("add", ADD_SPEC, {"v1": ADD}).run("seed=7")
     assert "from seed 7;" in workspace.report("triton_add_log.md")

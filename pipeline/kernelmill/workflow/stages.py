@@ -93,8 +93,8 @@ def benchmark(job: Job, engine: Engine) -> Done:
 
 def _measured(record: BenchmarkRecord) -> str:
     figures = [f"{timing.median_us:.1f} us{wording.caveats(timing)}" for timing in record.timings.values()]
-    figures += [f"{traffic.ratio:.2f}x the least traffic" for traffic in record.traffic.values()]
-    return ", ".join(figures) or record.in_words
+    ratios = [f"{traffic.ratio:.2f}x" for traffic in record.traffic.values()]
+    return ", ".join(figures + ratios) + " the least traffic" * bool(ratios) or record.in_words
 
 
 def targets(job: Job, engine: Engine) -> Done:
