@@ -73,9 +73,9 @@ def captured(step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
 
 
 def generate(decoder: Decoder, step: Callable[[], torch.Tensor], tokens: list[int], count: int) -> float:
-    """Appends to `tokens`. Returns the worst error against float32, as a multiple of torch's own."""
+    """Appends to `tokens`. Returns the worst step's error against float32, as a multiple of torch's worst."""
     models = decoder.model, copy.deepcopy(decoder.model).float()
-    caches, worst = [transformers.DynamicCache() for _ in models], 0.0
+    caches, errors, torchs = [transformers.DynamicCache() for _ in models], [], []
     for position in range(len(tokens) + count - 1):
         decoder.token.fill_(tokens[position])
         decoder.position.fill_(position)
@@ -84,12 +84,14 @@ def generate(decoder: Decoder, step: Callable[[], torch.Tensor], tokens: list[in
             model(decoder.token[None], past_key_values=cache).logits[0, 0]
             for model, cache in zip(models, caches, strict=True)
         )
-        if not (error := float((ours - truth).norm() / (theirs - truth).norm())) < 4:
-            raise SystemExit(f"At position {position} the logits are {error:.1f} times as far off as torch's.")
-        worst = max(worst, error)
+        errors.append(float((ours - truth).norm() / truth.norm()))
+        torchs.append(float((theirs - truth).norm() / truth.norm()))
         if position == len(tokens) - 1:
             tokens.append(int(ours.argmax()))
-    return worst
+    for position, error in enumerate(errors):
+        if not error <= 3 * max(torchs):
+            raise SystemExit(f"At position {position} the logits are {error:.1%} off, and torch's {max(torchs):.1%}.")
+    return max(errors) / max(torchs)
 
 
 def compare_times(decoder: Decoder, step: Callable[[], torch.Tensor], context: int) -> None:
@@ -137,7 +139,7 @@ def main() -> None:
     step = captured(decoder.step)
     worst = generate(decoder, step, tokens, args.tokens)
     print(tokenizer.decode(tokens) if args.model else tokens)
-    print(f"Against float32, the logits were at most {worst:.2f} times as far off as torch's own.")
+    print(f"Against float32, the worst logits were {worst:.2f} times as far off as torch's worst.")
     if args.time:
         compare_times(decoder, step, args.time)
 

@@ -13,7 +13,7 @@ from kernelmill.spec.model import Spec
 from kernelmill.verify.cases.layouts import layouts_of, place
 from kernelmill.verify.cases.ranges import drawing_of, ranges_of, special_ranges_of
 from kernelmill.verify.cases.schedule import other_paths, schedule
-from kernelmill.verify.cases.sizes import cost, fits
+from kernelmill.verify.cases.sizes import cost, fits, resized
 from support import CHECKOUT
 
 ROOMY = Budget(math.inf, math.inf, math.inf)
@@ -87,6 +87,15 @@ def test_a_stated_max_is_reached_and_so_are_65536_rows_and_2_to_the_31_elements(
     plan = schedule(spec, ROOMY, 0)
     assert max(case.axes["N"] for case in plan.generated) == max(case.axes["M"] for case in plan.generated) == 262144
     assert [2**31 < cost(spec, case).elements < 1.01 * 2**31 for case in plan.extremes] == [True, True]
+
+
+def test_a_caches_size_adds_no_work_and_grows_where_a_max_needs_that():
+    spec = library("decode_attention")
+    first = spec.workload_cases[0]
+    assert cost(spec, first).volume == cost(spec, resized(first, {"P": 2 * first.axes["P"]})).volume
+    plan = schedule(spec, Budget(2**16, 2**20, 130), 0)
+    for axis in "B", "G", "L":
+        assert max(case.axes[axis] for case in plan.generated + plan.extremes) == spec.largest(axis)
 
 
 def test_a_workload_that_does_not_fit_is_scaled_down_by_its_rows_and_listed():

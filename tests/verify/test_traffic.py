@@ -80,3 +80,10 @@ def test_the_librarys_ops_move_all_their_inputs(op):
         case = scaled_down(harness.spec, whole, harness.device.budget)
         outline = harness.reference.outline(case, inputs := harness.reference.inputs(case))
         assert least_bytes(harness.reference, inputs, outline) == outline.least_bytes
+
+
+def test_a_gradient_that_two_inputs_share_is_written_once():
+    harness = harness_of("add_rms_norm").with_backward()
+    case = harness.spec.workload_cases[0].model_copy(update={"axes": {"M": 500, "N": 500}})
+    outline = harness.reference.outline(case, harness.reference.inputs(case))
+    assert outline.least_bytes // (2 * 500 * 500) <= 4 + 2 + 2 + 1  # forward, upstream, at most both inputs again, dx

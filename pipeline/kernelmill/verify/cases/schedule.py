@@ -20,6 +20,7 @@ from kernelmill.verify.cases.layouts import layouts_of, wherever_allowed
 from kernelmill.verify.cases.ranges import far_from_zero, ranges_of, special_ranges_of
 from kernelmill.verify.cases.sizes import (
     aligned_ladder,
+    allowed,
     around,
     cost,
     fits,
@@ -112,7 +113,7 @@ def schedule(spec: Spec, budget: Budget, seed: int) -> Schedule:
             lead, variation = {axis: spec.largest(axis)}, next(variations)
             case = around(spec, variation, lead, awkward, ordinary, rng)
             drawn.append(case)
-            extremes = [None if case else _plainest(spec, lead, variation), _past_int32(spec, lead, variation)]
+            extremes = [None if case else _accommodating(spec, lead, variation), _past_int32(spec, lead, variation)]
             for extreme in extremes:
                 if extreme and extreme not in plan.extremes:
                     plan.extremes.append(extreme)
@@ -241,6 +242,14 @@ def _plainest(spec: Spec, lead: dict[str, int], like: Case) -> Case | None:
     narrowest = min(spec.dtypes, key=lambda name: (name == "bool", getattr(torch, name).itemsize))
     case = Case(axes=least | lead, dtype=narrowest, scalars=like.scalars, seed=like.seed)
     return None if spec.objection(case) else case
+
+
+def _accommodating(spec: Spec, lead: dict[str, int], like: Case) -> Case | None:
+    """The plainest case, where one other axis may grow for the lead's sake: a longer table needs more pages."""
+    others = [axis for axis in spec.limits if axis not in lead]
+    grown = [{axis: size} for axis in others for size in allowed(spec, axis, (*lead.values(), spec.largest(axis)))]
+    cases = filter(None, (_plainest(spec, lead | more, like) for more in grown))
+    return _plainest(spec, lead, like) or min(cases, key=lambda case: cost(spec, case).elements, default=None)
 
 
 def _past_int32(spec: Spec, lead: dict[str, int], like: Case) -> Case | None:

@@ -8,7 +8,7 @@ from kernelmill.execution.devices.base import Budget
 from kernelmill.spec.binding import BATCH
 from kernelmill.spec.case import Case
 from kernelmill.spec.expression import names_in
-from kernelmill.spec.inputs import DType, Order, TensorInput
+from kernelmill.spec.inputs import DType, Index, Order, TensorInput
 from kernelmill.spec.model import Spec
 from kernelmill.spec.words import BYTES_OF
 
@@ -95,6 +95,13 @@ def _with_every_axis(spec: Spec) -> list[TensorInput]:
     return [tensor for tensor in spec.tensors.values() if axes_of(tensor) >= spec.limits.keys()]
 
 
+def _storage_axes(spec: Spec) -> set[str]:
+    """Those that only say how many slots there are to pick from, as a cache's pages do. They add no work."""
+    slots = [own for own in spec.tensors.values() if isinstance(own.values, Index) and own.values.unique]
+    picked = {name for own in slots for name in own.names}
+    return picked - {name for own in slots for extent in own.shape if extent != BATCH for name in names_in(extent)}
+
+
 def cost(spec: Spec, case: Case) -> Budget:
     """The smallest budget that holds the case. An empty axis counts as 1: a sum over it still has a result."""
 
@@ -104,14 +111,15 @@ def cost(spec: Spec, case: Case) -> Budget:
     batch, shapes, pixels = math.prod(case.batch), list(spec.shapes(case).values()), pixel_axes(spec)
     if pixels:  # with few channels and many filters, the result is far larger than any input
         shapes.append([case.axes[axis] for axis in pixels + _filter_axes(spec)])
-    axes = pixels or outer_axes(spec)
+    storage = _storage_axes(spec)
+    axes = [axis for axis in pixels or outer_axes(spec) if axis not in storage]
     rows: float = count(case.axes[axis] for axis in axes)
     if not (pixels or is_row_wise(spec)):
         of_one = max(count(case.axes[axis] for axis in axes if axis in each.names) for each in spec.tensors.values())
         rows = max(of_one, rows / _TILE_COLUMNS)
     return Budget(
         elements=max(map(count, shapes)),
-        volume=batch * count(case.axes.values()),
+        volume=batch * count(size for axis, size in case.axes.items() if axis not in storage),
         rows=batch * rows / (1 if is_row_wise(spec) else _TILE_ROWS),
     )
 
