@@ -67,7 +67,8 @@ def main() -> int:
                 print(f"{op} {version} on {target} {found.outcome}: {found.reason}", flush=True)
     print(tabulate([[op, *(" ".join(fitting[op, each]) for each in args.targets)] for op in args.ops], args.targets))
     for (op, target), versions in fitting.items():
-        lacks_dtype = target in WITHOUT_FLOAT8 and any("float8" in dtype for dtype in library().ops[op].spec.dtypes)
+        snapshot = library().ops[op].snapshot
+        lacks_dtype = target in WITHOUT_FLOAT8 and "float8" in f"{snapshot.spec.dtypes} {snapshot.reference_source}"
         if len(versions) < len(args.versions or range(NEEDED)) and not lacks_dtype:
             print(f"{op} has too few versions for {target}")
             faults += 1

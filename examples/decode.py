@@ -135,6 +135,10 @@ def main() -> None:
     model = model.to(device, getattr(torch, args.dtype)).eval()
 
     ops = importlib.import_module(args.package)
+    if device == "cuda":
+        ops.use("kernels")  # or a call that the export has not timed would go to torch
+    else:
+        print("There is no GPU, so the ops run their torch references.")
     decoder = Decoder(model, ops, max(len(tokens) + args.tokens, args.time))
     step = captured(decoder.step)
     worst = generate(decoder, step, tokens, args.tokens)

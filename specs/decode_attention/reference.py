@@ -14,16 +14,22 @@ def gathered(k_cache, v_cache, pages, lengths):
     return k.transpose(1, 2), v.transpose(1, 2), seen[:, None, None]
 
 
-def reference(q, k_cache, v_cache, pages, lengths):
-    k, v, seen = gathered(k_cache, v_cache, pages, lengths)
+def attend(q, k, v, seen):
+    """A group's heads go as the queries of one head, since not all of torch's kernels take both groups and a mask."""
     return scaled_dot_product_attention(q.unflatten(1, (k.shape[1], -1)), k, v, seen).flatten(1, 2)
+
+
+def reference(q, k_cache, v_cache, pages, lengths):
+    return attend(q, *gathered(k_cache, v_cache, pages, lengths))
 
 
 def prepare_dense(q, k_cache, v_cache, pages, lengths):
     k, v, seen = gathered(k_cache, v_cache, pages, lengths)
-    return q[:, :, None], k.contiguous(), v.contiguous(), None if seen.all() else seen
+    return q, k.contiguous(), v.contiguous(), None if seen.all() else seen
 
 
 def dense(q, k, v, seen):
     """With no pages to look up, and with no mask if every sequence is full."""
-    return scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)[:, :, 0]
+    if seen is None:
+        return scaled_dot_product_attention(q[:, :, None], k, v, enable_gqa=True)[:, :, 0]
+    return attend(q, k, v, seen)

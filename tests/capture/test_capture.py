@@ -2,7 +2,9 @@ import json
 import sys
 
 import pytest
+import torch
 
+from kernelmill.capture.inside.costs import Costs
 from kernelmill.cli import main
 from kernelmill.spec.editing import with_workloads
 from kernelmill.spec.loader import load_spec
@@ -110,3 +112,10 @@ def test_a_script_that_fails_or_computes_nothing_changes_nothing(capture, tmp_pa
 )
 def test_a_workload_is_added_to_a_spec_however_it_is_written(before, after, encoding):
     assert with_workloads(before.encode(encoding), [{"N": 2}]) == (after and after.encode(encoding))
+
+
+def test_calls_that_differ_in_a_size_or_a_dtype_have_their_own_costs():
+    costs = Costs()
+    for size, dtype in (4, torch.float32), (1000, torch.float32), (1000, torch.float16), (4, torch.float32):
+        costs.run(torch.ops.aten.zeros.default, ([size],), {"dtype": dtype})
+    assert [(cost.bytes, cost.count) for cost in costs.known.values()] == [(16, 2), (4000, 1), (2000, 1)]

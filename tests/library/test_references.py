@@ -93,8 +93,10 @@ def test_int4_matmul_takes_the_high_nibble_first():
     assert harness.reference.oracle(inputs)[0][0].tolist() == pytest.approx(wanted, rel=1e-12)
 
 
+PAGED = {"B": 2, "H": 4, "G": 2, "D": 64, "P": 8, "Z": 16, "L": 2, "dtype": "float16"}
 BASELINES = [
-    ("decode_attention", "dense", {"B": 2, "H": 4, "G": 2, "D": 64, "P": 8, "Z": 16, "L": 2, "dtype": "float16"}),
+    ("decode_attention", "dense", PAGED),
+    ("decode_attention", "dense", PAGED | {"values": {"lengths": "highest"}}),
     ("int4_matmul", "unquantised", {"M": 2, "K": 256, "N": 8, "dtype": "float16"}),
     ("cross_entropy", "liger", {"M": 8, "N": 50}),
     ("expected_free_energy", "products", {"B": 3, "S": 20, "P": 5}),

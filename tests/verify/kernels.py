@@ -413,6 +413,19 @@ FAULTS = {
     ),
     "launched_early": Kernel("add", early(waits=True)),
     "launched_early_without_a_wait": Kernel("add", early(waits=False), "wrong", "reads x_ptr before gdc_wait"),
+    "released_early": Kernel(
+        "add",
+        edited(
+            early(waits=False),
+            "def solve",
+            "@triton.jit\ndef relay():\n    tl.extra.cuda.gdc_launch_dependents()\n"
+            "    tl.extra.cuda.gdc_wait()\n\ndef solve",
+            "    kernel[",
+            "    relay[(1,)](launch_pdl=True)\n    kernel[",
+        ),
+        "wrong",
+        "reads x_ptr before gdc_wait",
+    ),
     "side_stream_not_joined": Kernel(
         "add", on_side_stream(waits=True, joins=False), "wrong", "not ready on the caller's stream", needs_gpu=True
     ),

@@ -12,6 +12,7 @@ from kernelmill.verify.oracle.flops import flop_counter
 _FORMULAS = flop_counter().flop_registry
 _FREE = {"_unsafe_view", "empty", "empty_like", "empty_strided", "lift_fresh", "new_empty", "new_empty_strided"}
 _PICKS = {"embedding", "gather", "index", "index_select", "nll_loss_forward", "take"}  # they read what they write
+_OPTIONS = (int, str, torch.dtype, torch.device)  # a float changes no cost, and may change in every step
 _SAMPLES = 3  # the first call may load a kernel or choose an algorithm
 _HEAD_START = 400_000  # clocks for which the GPU is kept busy, so that the launch's own time does not count
 
@@ -40,10 +41,13 @@ class Costs:
         if operator.is_view or name in _FREE or operator.namespace in ("c10d", "prim", "profiler"):
             return operator(*args, **kwargs)
         given = tensors_in((args, kwargs))
-        key = (operator, *((each.shape, each.stride(), each.dtype, each.is_cuda) for each in given))
+        options = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _OPTIONS)]
+        key = (operator, *options, *((each.shape, each.stride(), each.dtype, each.is_cuda) for each in given))
+        devices = [*(each.device for each in given), *(each for each in options if isinstance(each, torch.device))]
+        gpu = next((device for device in devices if device.type == "cuda"), None)
         lap, cost = None, self.known.get(key)
-        if any(each.is_cuda for each in given) and not (cost and cost.count >= _SAMPLES):
-            result, lap = _timed(lambda: operator(*args, **kwargs), next(each.device for each in given if each.is_cuda))
+        if gpu and not (cost and cost.count >= _SAMPLES):
+            result, lap = _timed(lambda: operator(*args, **kwargs), gpu)
         else:
             result = operator(*args, **kwargs)
         if not cost:

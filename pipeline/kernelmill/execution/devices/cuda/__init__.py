@@ -12,6 +12,7 @@ from triton.runtime.jit import JITFunction
 
 from kernelmill.errors import KernelFault, MachineFault
 from kernelmill.execution.devices.base import Budget, Condition, Device, Tensors
+from kernelmill.execution.devices.chips import CHIPS
 from kernelmill.execution.devices.cuda import conditions, driver
 from kernelmill.execution.devices.cuda.instruments import CudaInstruments
 from kernelmill.execution.gpus import LARGEST_CASE_SHARE
@@ -58,13 +59,14 @@ class CudaDevice(Device):
 
     @property
     def chip(self) -> Chip:
+        like = CHIPS.get({87: "sm_86"}.get(self.capability, f"sm_{self.capability}"), CHIPS["sm_90"])
         return Chip(
             target=f"sm_{self.capability}",
             processors=self._properties.multi_processor_count,
             shared_bytes=self._properties.shared_memory_per_block_optin,
             threads=self._properties.max_threads_per_multi_processor,
             registers=self._properties.regs_per_multiprocessor,
-            programs={86: 16, 87: 16, 89: 24, 120: 24}.get(self.capability, 32),  # torch does not tell
+            programs=like.programs,  # torch does not tell
         )
 
     @property

@@ -31,11 +31,12 @@ class TooEarly(Exception):
 class _Launch:
     is_early: bool = False
     has_waited: set[tuple[int, ...]] = field(default_factory=set)
+    releases_early: bool = False  # it lets the next one start before it has waited itself
     # The lowest and highest address, by tensor and by whether they were written.
     spans: dict[tuple[str, bool], list[int]] = field(default_factory=lambda: defaultdict(lambda: [2**63, 0]))
 
 
-_launches: list[_Launch] = []  # of the call that is watched, the last two; the first stands for the caller's
+_launches: list[_Launch] = []  # those that may be running in the watched call; an empty one stands for the caller's
 
 
 def install() -> None:
@@ -45,8 +46,12 @@ def install() -> None:
         if _launches:
             _launches[-1].has_waited.add(interpreter.interpreter_builder.grid_idx)
 
+    def gdc_launch_dependents() -> None:
+        if _launches and _is_ahead(_launches[-1]):
+            _launches[-1].releases_early = True
+
     for module in cuda, sys.modules[cuda.__name__], cuda.gdc:  # Triton loads that package twice
-        module.gdc_wait, module.gdc_launch_dependents = gdc_wait, lambda: None
+        module.gdc_wait, module.gdc_launch_dependents = gdc_wait, gdc_launch_dependents
 
     @around(interpreter.InterpreterBuilder, "create_inline_asm")
     def _assembly(original: Hook, builder: Any, text: str, constraints: str, operands: Any, *rest: Any) -> Any:
@@ -58,7 +63,8 @@ def install() -> None:
     @around(interpreter.GridExecutor, "__call__")
     def _launch(original: Hook, /, *args: Any, **kwargs: Any) -> Any:
         if _launches:
-            _launches[:] = _launches[-1], _Launch(is_early=bool(kwargs.get("launch_pdl")))
+            running = _launches if _launches[-1].releases_early else _launches[-1:]
+            _launches[:] = *running, _Launch(is_early=bool(kwargs.get("launch_pdl")))
         return original(*args, **kwargs)
 
     memory.span_observers.append(_note)
@@ -73,13 +79,17 @@ def watching() -> Iterator[None]:
         _launches.clear()
 
 
+def _is_ahead(launch: _Launch) -> bool:
+    """Whether the running program may overlap the launch before."""
+    return launch.is_early and interpreter.interpreter_builder.grid_idx not in launch.has_waited
+
+
 def _note(name: str, low: int, high: int, writes: bool) -> None:
     if len(_launches) < 2:
         return
-    before, launch = _launches
-    span = launch.spans[name, writes]
+    span = _launches[-1].spans[name, writes]
     span[:] = min(span[0], low), max(span[1], high)
-    if launch.is_early and interpreter.interpreter_builder.grid_idx not in launch.has_waited:
+    for before in _launches[:-1] if _is_ahead(_launches[-1]) else ():
         met = [wrote for (_, wrote), (start, end) in before.spans.items() if start < high and low < end]
         if any(met) or (writes and (met or not before.spans)):
             raise TooEarly(f"{'writes' if writes else 'reads'} {name}")
