@@ -51,7 +51,7 @@ def install() -> None:
             _launches[-1].releases_early = True
 
     for module in cuda, sys.modules[cuda.__name__], cuda.gdc:  # Triton loads that package twice
-        module.gdc_wait, module.gdc_launch_dependents = gdc_wait, gdc_launch_dependents
+        vars(module).update(gdc_wait=gdc_wait, gdc_launch_dependents=gdc_launch_dependents)
 
     @around(interpreter.InterpreterBuilder, "create_inline_asm")
     def _assembly(original: Hook, builder: Any, text: str, constraints: str, operands: Any, *rest: Any) -> Any:
