@@ -10,7 +10,7 @@ START = """
     device = sys.argv[1]
     torch.manual_seed(0)
     if device == "cpu":
-        torch.cuda.get_device_properties = lambda _: types.SimpleNamespace(multi_processor_count=2)
+        torch.cuda.get_device_properties = lambda _: types.SimpleNamespace(multi_processor_count=2, major=9, minor=0)
     winners.use("kernels")
 
     def normal(*shape, dtype=torch.float32):

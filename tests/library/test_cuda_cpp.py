@@ -17,7 +17,7 @@ needs_nvcc = pytest.mark.skipif(not find_nvcc(), reason="needs nvcc")
 def test_cuda_cpp_is_told_from_its_text_and_torch_needs_nvcc_to_build_it():
     assert is_cuda_cpp(FILE.read_bytes()) and not is_cuda_cpp(b'"""Like a __global__ function."""\n# __global__\n')
     assert needs_of(FILE.read_bytes(), "sm_80, nvcc") == ["sm_80", "nvcc"]
-    assert needs_of(b"import torch.utils.cpp_extension\nS = '__global__ void f() {}'", None) == ["nvcc"]
+    assert needs_of(b"import torch.utils.cpp_extension\nS = '__global__ void f() {}'", None) == ["nvcc", "ninja"]
 
 
 def test_a_gpu_without_nvcc_lacks_it(monkeypatch, tmp_path):

@@ -168,7 +168,7 @@ def remembering(key):
 def early(waits):
     """A second launch adds y to what the first has copied. It may load y at any time."""
     wait = "    tl.extra.cuda.gdc_wait()\n    x = tl.load" if waits else "    x = tl.load"
-    x_line, y_line = ADD.splitlines(keepends=True)[-12:-10]
+    x_line, y_line = (line for line in ADD.splitlines(keepends=True) if "tl.load" in line)
     copy = "@triton.jit\ndef copy(x_ptr, to_ptr, n):\n    offs = tl.program_id(0) * 1024 + tl.arange(0, 1024)\n"
     copy += "    tl.store(to_ptr + offs, tl.load(x_ptr + offs, offs < n), offs < n)\n\n\ndef solve"
     launch = "    copy[(triton.cdiv(n, 1024),)](x, x := torch.empty_like(x), n)\n    kernel["

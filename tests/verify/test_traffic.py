@@ -73,8 +73,19 @@ def test_the_specs_own_figure_wins():
     assert rows_moved("return cache[at]", bytes=32 + 9 * ROW) == 9
 
 
-@pytest.mark.parametrize("op", [path.parent.name for path in SPECS.glob("*/spec.yaml") if "int" in path.read_text()])
-def test_the_librarys_ops_move_all_their_inputs(op):
+def test_decode_attention_counts_the_cache_up_to_each_length():
+    harness = harness_of("decode_attention")
+    case = scaled_down(harness.spec, harness.spec.workload_cases[2], harness.device.budget)
+    outline = harness.reference.outline(case, inputs := harness.reference.inputs(case))
+    cached = 2 * int(inputs["lengths"].sum()) * inputs["k_cache"][0, 0].nbytes
+    assert least_bytes(harness.reference, inputs, outline) == pytest.approx(cached + 2 * inputs["q"].nbytes, rel=0.01)
+
+
+WITH_INTEGERS = {path.parent.name for path in SPECS.glob("*/spec.yaml") if "int" in path.read_text()}
+
+
+@pytest.mark.parametrize("op", sorted(WITH_INTEGERS - {"decode_attention"}))
+def test_the_librarys_other_ops_move_all_their_inputs(op):
     harness = harness_of(op)
     for whole in harness.spec.workload_cases:
         case = scaled_down(harness.spec, whole, harness.device.budget)

@@ -51,7 +51,7 @@ RIGHT = {
 }
 BEYOND = {
     "builtin imported by name": before_store("x += 0 * exp(0 * x)", top="from triton.language import exp"),
-    "builtin of CUDA": before_store("tl.extra.cuda.gdc_wait()"),
+    "builtin of CUDA": before_store("tl.extra.cuda.smid()"),
     "asks for its registers": before_launch("kernel.warmup(x, y, out, n, BLOCK=1024, grid=(1,))._init_handles()"),
 }
 (RIGHT if torch.version.cuda else BEYOND)["marks a range"] = before_launch('torch.cuda.nvtx.range_push("add")')

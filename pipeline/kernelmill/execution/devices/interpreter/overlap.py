@@ -17,7 +17,7 @@ import numpy as np
 from triton.language.extra import cuda
 from triton.runtime import interpreter
 
-from kernelmill.execution.devices.interpreter import memory
+from kernelmill.execution.devices.interpreter.memory import span_observers
 from kernelmill.execution.devices.patching import Hook, around
 
 _PREFETCH = re.compile(r"\s*(prefetch|cp\.async\.bulk\.prefetch)\.[^;]*;\s*(//.*)?")
@@ -67,7 +67,7 @@ def install() -> None:
             _launches[:] = *running, _Launch(is_early=bool(kwargs.get("launch_pdl")))
         return original(*args, **kwargs)
 
-    memory.span_observers.append(_note)
+    span_observers.append(_note)
 
 
 @contextlib.contextmanager
