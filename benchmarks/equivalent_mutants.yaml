@@ -147,6 +147,10 @@
 - why: The first tile multiplies it by exp2(-inf), which is 0.
   changes:
   - 'attention v3 attend: tl.zeros((BLOCK_M,), tl.float32) -> tl.full((BLOCK_M,), 0.001, tl.float32)'
+  - 'decode_attention v3 attend: tl.zeros([HEADS, BLOCK_D], tl.float32) -> tl.full([HEADS, BLOCK_D], 0.001, tl.float32)'
+- why: Every lane that is stored is overwritten first.
+  changes:
+  - 'moe_route v1 route: tl.zeros([BLOCK_K], tl.int32) -> tl.full([BLOCK_K], 0.001, tl.float32)'
 - why: The value is 0 or 1, which float16 holds.
   changes:
   - 'belief_propagation v3 counted_factor: (count == 0).to(tl.float32) -> (count == 0).to(tl.float32).to(tl.float16).to(tl.float32)'
