@@ -1,5 +1,5 @@
 # The catalogue of torch ops. `signature` has the arguments that `solve` gets, and `pattern` names the nearest template.
-# An op of the library has its spec in specs/. Any other has it here, with the `code` that its template leaves open.
+# An op of the library has its spec in specs/. Any other op has its spec here, with the `code` that fills in its template.
 
 vector_add:
   aliases: [add]
@@ -11,7 +11,7 @@ vector_add:
     - A vector may be a strided view, or have a stride of 0.
     - N may be 0, or more than 2^31.
   tips: &at_the_floor
-    - A plain kernel with blocks of 1024 is at the floor, like torch's. Only fusing it into another op gains.
+    - A plain kernel with blocks of 1024 already reaches the best possible time, as torch does. Only fusing it into another op is faster.
 
 vector_mul:
   aliases: [mul]
@@ -28,7 +28,7 @@ relu:
   traffic: one read and one write
   pattern: elementwise
   pitfalls:
-    - tl.maximum drops NaN, and tl.where(x < 0, 0, x) keeps it as torch does.
+    - tl.maximum drops NaN, whereas tl.where(x < 0, 0, x) keeps it as torch does.
     - x may have any rank, and more than 2^31 elements.
   tips: *at_the_floor
 
@@ -39,9 +39,9 @@ gelu:
   pattern: elementwise
   pitfalls:
     - The two forms differ by far more than the tolerance.
-    - A tanh made of exp(2u) gives NaN for large x. 1 + tanh(u) is 2 sigmoid(2u).
+    - Computing tanh from exp(2u) gives NaN for large x. Use 1 + tanh(u) = 2 sigmoid(2u).
   tips:
-    - With tl.erf it is bound by arithmetic. A polynomial and one exp2 reach the memory's floor.
+    - With tl.erf it is compute-bound. A polynomial and one exp2 make it memory-bound.
 
 dropout:
   signature: dropout(x, p, seed)
@@ -50,7 +50,7 @@ dropout:
   pattern: elementwise
   pitfalls:
     - p may be 0 or 1, and the seed needs 64 bits.
-    - Count random numbers by the element's index in the whole tensor, or every block gets the same mask.
+    - Offset the random numbers by the element's index in the whole tensor, or every block gets the same mask.
   tips:
     - tl.rand throws three of Philox's four numbers away. Use tl.randint4x, and compare with an integer.
 
@@ -60,7 +60,7 @@ swiglu:
   traffic: two reads and one write
   pattern: elementwise
   pitfalls:
-    - In a model, gate and up are often halves of one tensor, so their rows have gaps.
+    - In a model, gate and up are often halves of one tensor, so their rows are strided.
   tips:
     - One pass halves eager torch's time. Treat contiguous inputs as one long row.
 
@@ -83,8 +83,8 @@ rotary:
   traffic: one read and one write of q and of k
   pattern: elementwise
   pitfalls:
-    - Channels i and i + D/2 have their own entries of cos and sin, so the backward pass is more than a turn by -sin.
-    - The tables have one sequence for the whole batch, or one for each.
+    - Channels i and i + D/2 have their own entries of cos and sin, so the backward pass is more than a rotation by -sin.
+    - The tables are either shared by the whole batch, or given for each sequence.
   tips:
     - In a model q and k are views of projections. Read them through their strides.
 
@@ -98,7 +98,7 @@ softmax:
     - A row may begin with a whole block of -inf, so start a running maximum at the lowest finite float.
     - A row of 262,144 does not fit in one block.
   tips:
-    - Hold rows of up to 16,384 in registers. For longer ones, find the maximum and the sum in one sweep.
+    - Hold rows of up to 16,384 in registers. For longer ones, find the maximum and the sum in one pass.
 
 layer_norm:
   aliases: [layernorm]
@@ -107,7 +107,7 @@ layer_norm:
   traffic: one read and one write
   pattern: fused
   pitfalls:
-    - The mean of squares less the squared mean cancels when the mean is far from 0.
+    - Computing the variance as mean(x^2) - mean(x)^2 loses precision when the mean is far from 0.
     - Masked lanes are no longer 0 after centring.
   tips:
     - Put several short rows in a program, with few warps.
@@ -120,21 +120,21 @@ rms_norm:
   pattern: fused
   pitfalls:
     - Squares overflow float16, so cast first.
-    - eps goes inside the root, and varies between cases.
+    - eps goes inside the square root, and varies between cases.
   tips:
     - Hold a row of up to 16,384 in registers, and load the weight before the sum.
 
 linear_cross_entropy:
   signature: linear_cross_entropy(x, weight, target, reduction="mean" | "sum")
   formula: cross_entropy((x @ weight.T).float(), target)
-  traffic: bound by its products, one forward and two backward
+  traffic: compute-bound, with one matmul forward and two backward
   pattern: matmul
   aliases: [fused_linear_cross_entropy]
   pitfalls:
     - The weight's gradient is a sum over the chunks of rows. Keep it in float32, as `torch.addmm(..., out_dtype=torch.float32)` does.
     - A second backward pass needs what the forward pass has saved, so scale the gradients into new tensors.
   tips:
-    - Make the gradients in the forward pass, which saves a product. Take thousands of rows at a time.
+    - Compute the gradients in the forward pass, which saves a matmul. Process thousands of rows at a time.
 
 cross_entropy:
   signature: cross_entropy(logits, target, ignore_index=-100, reduction="mean" | "sum" | "none")
@@ -142,10 +142,10 @@ cross_entropy:
   traffic: one read of the logits
   pattern: reduction
   pitfalls:
-    - An ignored row's target is no valid index, and the mean leaves that row out of its count.
-    - Adding the rows' losses with torch is arithmetic too. Use a second kernel.
+    - An ignored row's target is not a valid index, and the mean leaves that row out of its count.
+    - Summing the rows' losses with torch counts as torch arithmetic, which is not allowed. Use a second kernel.
   tips:
-    - Keep a running maximum for each thread, so that one sweep does. Align the loads at odd widths.
+    - Keep a running maximum for each thread, so that one pass is enough. Align the loads at odd widths.
 
 sum:
   signature: torch.sum(x, dim=-1 | 0 | None)
@@ -156,15 +156,15 @@ sum:
     - Sum in float32, also between programs, and round once.
     - An empty axis sums to 0, and with dim=None the result has the shape [].
   tips: &splitting
-    - With few results, split each sum between programs and add the float32 parts afterwards.
+    - If there are few outputs, split each sum between programs and add the float32 partial sums afterwards.
 
 mean:
   signature: torch.mean(x, dim=-1 | 0 | None)
-  formula: the sum over the count
+  formula: the sum divided by the count
   traffic: one read
   pattern: reduction
   pitfalls:
-    - The mean of nothing is NaN, and the count may pass 2^31.
+    - The mean of an empty axis is NaN, and the count may exceed 2^31.
   tips: *splitting
 
 variational_free_energy:
@@ -175,7 +175,7 @@ variational_free_energy:
   pitfalls:
     - 1e-8 is 0 in float16, so cast before adding it.
   tips:
-    - One fused sweep is at the floor. Take one logarithm of the quotient, not two.
+    - One fused pass reaches the best possible time. Take one logarithm of the quotient, not two.
 
 expected_free_energy:
   signature: expected_free_energy(observations, beliefs, policies)
@@ -183,20 +183,20 @@ expected_free_energy:
   traffic: one read of the inputs, and one write of [B, P]
   pattern: matmul
   pitfalls:
-    - The logarithms nearly cancel, which TF32 does not survive.
+    - The logarithms nearly cancel, so TF32 is not precise enough.
   tips:
-    - It is a sum over q alone and two matrix products. input_precision="tf32x3" puts those on the tensor cores.
+    - It is a sum over q alone and two matmuls. input_precision="tf32x3" puts those on the tensor cores.
 
 belief_propagation:
   signature: belief_propagation(messages, potentials, adjacency)
-  formula: psi[i] times the product of m[k, i] over i's neighbours k other than j, over its sum plus eps
+  formula: psi[i] times the product of m[k, i] over i's neighbours k other than j, divided by its sum plus eps
   traffic: one write of the messages, and a read along each edge
   pattern: fused
   pitfalls:
     - A message may hold a zero, which cannot be divided out of the whole product.
     - The product at a node with many neighbours underflows float32.
   tips:
-    - Read only along edges, and write plain zeros for a block with none.
+    - Read only along edges, and write zeros for a block with no edge.
 
 matmul:
   signature: torch.matmul(a, b)
@@ -207,7 +207,7 @@ matmul:
     - tl.dot rounds float32 to TF32 unless it is given input_precision="ieee".
     - The last step along K needs a mask, with 0 in the masked lanes.
   tips: &tiles
-    - Use tiles of 128 x 128 or more, in bands that share the L2. Split K when M is small.
+    - Use tiles of 128 x 128 or more, in groups that share operands in the L2. Split K when M is small.
 
 linear_relu:
   signature: torch.relu(torch.nn.functional.linear(x, weight, bias))
@@ -224,22 +224,22 @@ fp8_rowwise_matmul:
   traffic: one read of a and of b, at a byte each, one write, and 2 M N K operations
   pattern: matmul
   pitfalls:
-    - Hopper keeps 13 bits of a float8 product's running sum. Move it to float32 every 128 terms, with max_num_imprecise_acc.
+    - Hopper keeps 13 bits of a float8 matmul's running sum. Move it to float32 every 128 terms, with max_num_imprecise_acc.
     - The last step along K needs a mask, with 0 in the masked lanes.
   tips:
-    - Keep K innermost in both operands, as the tensor cores want it for float8, and scale once, after the loop.
+    - Keep K innermost in both operands, as the tensor cores require for float8, and scale once, after the loop.
 
 grouped_matmul:
   aliases: [grouped_mm]
   signature: torch._grouped_mm(x, weights, ends)
-  formula: the rows of x up to each end, times that group's matrix
+  formula: each group of rows of x, up to its entry in ends, times that group's matrix
   traffic: one read of x and of the weights, one write, and 2 G M N K operations
   pattern: matmul
   pitfalls:
     - A group may be empty, and its rows need not fill a tile. A tile must not store the next group's rows.
     - Reading the ends on the host waits for the GPU, and breaks CUDA graphs.
   tips:
-    - Launch for the most tiles that there can be, and let each program find its group from the ends.
+    - Launch enough programs for the largest possible number of tiles, and let each program find its group from the ends.
 
 conv2d:
   signature: torch.nn.functional.conv2d(x, weight, stride=stride, padding=padding)
@@ -250,19 +250,19 @@ conv2d:
     - Inputs are channels last. Taps that fall into the padding load 0.
     - tl.dot rounds float32 to TF32 unless it is given input_precision="ieee".
   tips:
-    - Treat it as a product whose rows are output pixels and whose sum runs over taps and channels, with no copy of the patches.
+    - Treat it as a matmul whose rows are output pixels and whose sum runs over taps and channels, with no copy of the patches.
 
 attention:
   aliases: [sdpa]
   signature: torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
   formula: softmax(q k^T / sqrt(D)) v, for each head
-  traffic: one read of q, k and v, one write, and 4 T S D operations a head; half as many if causal
+  traffic: one read of q, k and v, one write, and 4 T S D operations per head; half as many if causal
   pattern: matmul
   pitfalls:
     - Keys past the end need a score of -inf, not 0.
     - Keep the running maximum, the sum of the weights and the result in float32.
   tips:
-    - Never store the scores. Walk the keys in tiles, and rescale the result when the maximum grows.
+    - Never store the scores. Loop over the keys in tiles, and rescale the result when the maximum grows.
     - If it is causal, start the longest tiles first, and mask only the tiles on the diagonal.
 
 add_rms_norm:
@@ -279,11 +279,11 @@ add_rms_norm:
 fp8_quantize:
   signature: fp8_quantize(x)
   formula: x / scale in float8_e4m3fn, and scale = max |x| / 448, for each row
-  traffic: one read, and one write at a byte to a value
+  traffic: one read, and one write of one byte per value
   pattern: fused
   pitfalls:
-    - A row of zeros needs a least scale.
-    - tl.max passes over a NaN, which has to show in the scale.
+    - Clamp the scale from below, or a row of zeros divides by 0.
+    - tl.max skips NaN, but a NaN in the row must reach the scale.
   tips:
     - Divide once for each row, and multiply. The cast to float8 saturates, so it needs no clamp.
 
@@ -293,9 +293,9 @@ moe_route:
   traffic: one read of the logits, and k weights and indices for each token
   pattern: fused
   pitfalls:
-    - Tied logits must give different experts. So must a row with fewer than k finite logits.
+    - The k experts must be distinct, even if logits tie or a row has fewer than k finite logits.
   tips:
-    - Choose among the logits, and take the softmax of those k alone.
+    - Select the top k logits first, and take the softmax of those k alone.
 
 kv_append:
   signature: kv_append(q, k, v, cos, sin, positions, k_cache, v_cache, slots)
@@ -303,7 +303,7 @@ kv_append:
   traffic: one read and one write of q, k and v
   pattern: elementwise
   pitfalls:
-    - A slot's offset passes 2^31 in a large cache.
+    - A slot's offset exceeds 2^31 in a large cache.
     - q, k and v may be views of one projection, each with its own strides.
   tips:
     - Give a program several heads of one token, which share their angles.
@@ -318,7 +318,7 @@ decode_attention:
     - Past a length the cache may hold NaN. Mask the load of the values, since 0 times NaN is NaN.
     - Reading the lengths on the host waits for the GPU, and breaks CUDA graphs.
   tips:
-    - Give the heads of a group to one program, as the rows of a tl.dot.
+    - Let one program handle all query heads that share a KV head, as the rows of a tl.dot.
     - With few sequences, split each among programs and merge their sums in a second kernel.
 
 int4_matmul:
@@ -329,7 +329,7 @@ int4_matmul:
   pitfalls:
     - The high nibble of a byte comes first.
   tips:
-    - Unpacking takes as long as reading. Mask a nibble into a float's mantissa in place of converting it.
+    - Unpacking takes as long as reading. Mask a nibble into a float's mantissa instead of converting it.
 
 norm_linear:
   signature: norm_linear(x, norm, weight, eps)
@@ -339,7 +339,7 @@ norm_linear:
   pitfalls:
     - Add up the squares in float32, and divide by K, not by the block's size.
   tips:
-    - Apply the norm's scale to the result, so that one sweep does.
+    - Apply the norm's scale to the result, so that one pass is enough.
 
 norm_swiglu:
   signature: norm_swiglu(x, norm, gate, up, eps)
@@ -347,7 +347,7 @@ norm_swiglu:
   traffic: one read of both weights
   pattern: fused
   pitfalls:
-    - The norm's scale has to be applied before the SiLU, to both products.
+    - The norm's scale has to be applied before the SiLU, to both matmuls.
   tips:
     - Give a program the same rows of both weights.
 
@@ -357,7 +357,7 @@ linear_add:
   traffic: one read of the weights
   pattern: fused
   pitfalls:
-    - With launch_pdl, the residual may be the last kernel's result too. Load it after gdc_wait().
+    - With launch_pdl, the residual may also come from the previous kernel. Load it after gdc_wait().
   tips:
     - One row gains nothing from the tensor cores. Use many small programs, each with a few rows of the weights.
 
@@ -382,7 +382,7 @@ silu:
   traffic: one read and one write
   pattern: elementwise
   pitfalls: &sigmoid
-    - exp(x) / (1 + exp(x)) is NaN for large x, and 1 / (1 + exp(-x)) is not.
+    - exp(x) / (1 + exp(x)) is NaN for large x, whereas 1 / (1 + exp(-x)) is not.
   tips: *at_the_floor
   spec: &unary
     reference: torch.nn.functional.silu
