@@ -37,7 +37,7 @@ from kernelmill.workspace.prune import delete_records, outdated_folders
 from kernelmill.workspace.settings import NIGHTLY
 from kernelmill.workspace.turn import take_turn
 
-_RANDOM = "it is random, and a kernel's draws could not be repeated for its gradient"
+_RANDOM = "it is random, and the kernel's random numbers could not be reproduced for the backward pass"
 
 
 def _run(args: Namespace) -> Outcome:
@@ -68,7 +68,7 @@ def _gate(args: Namespace) -> Outcome:
     is_unfinished = bool(status) or not versions or any(entry.verdict is None for entry in others.values())
     status = REJECTED if rejected else status or FAILED * is_unfinished
     lines = [
-        f"{name}: forward only, and its spec has `gradients`"
+        f"{name}: forward only, but its spec has `gradients`"
         if entry.verdict == "passed"
         else f"{name}: {entry.verdict or 'not judged'}. {entry.reason}"
         for name, entry in others.items()
@@ -98,7 +98,7 @@ def _init(args: Namespace) -> Outcome:
     if not (args.slurm and (args.directory / SPECS).is_dir()):
         scaffold.init(args.directory)
         lines.append(f"Made a workspace. Next: cd {shlex.quote(str(args.directory))} && kernelmill run")
-        lines.append("Agents: read its AGENTS.md, or use the server `kernelmill mcp`.")
+        lines.append("A coding agent can read AGENTS.md there, or use the MCP server, `kernelmill mcp`.")
     if args.slurm:
         profile = str(scaffold.add_slurm_profile(args.directory))
         lines.append(f"Added {profile}: set your partition in its config.yaml")
@@ -173,7 +173,11 @@ def _status(args: Namespace) -> Outcome:
         raise UsageError(f"there is no specs/{args.op}; there are {', '.join(names) or 'no ops'}")
     ops = {name: bench.summary(name) for name in ([args.op] if args.op else names)}
     rows = [[name, op.state, wording.verdicts(op), next_step(name, op)] for name, op in ops.items()]
-    lines = [tabulate(rows, ["op", "state", "versions", "next"]) if rows else "specs/ holds no op: `kernelmill new OP`"]
+    lines = [
+        tabulate(rows, ["op", "state", "versions", "next"])
+        if rows
+        else "specs/ holds no op. Add one with `kernelmill new OP`."
+    ]
     for name, version in ops[args.op].versions.items() if args.op else ():
         lines.append(f"{name}: {wording.verdict(version)}" + (f". {version.reason}" if version.reason else ""))
     data = {name: json.loads(op.model_dump_json()) | {"next": next_step(name, op)} for name, op in ops.items()}

@@ -40,7 +40,7 @@ class Tools(Reading):
 
     @tool()
     def get_current_status(self) -> str:
-        """The state (start, write, evaluation or end), the op's versions with their verdicts, and what to call next."""
+        """Shows the state (start, write, evaluation or end), each version's verdict, and what to call next."""
         if not (op := self._summary()):
             return f"{self.standing()}\nOps in the workspace: {', '.join(self._bench.plan().ops) or 'none'}."
         lines = [
@@ -52,7 +52,7 @@ class Tools(Reading):
 
     @tool()
     def list_ops(self) -> str:
-        """The workspace's ops, each with its state, its verdicts and its best version."""
+        """Lists the workspace's ops, each with its state, its verdicts and its best version."""
         plan, lines = self._bench.plan(), []
         for name in sorted([*plan.ops, *plan.broken]):
             op, mark = self._bench.summary(name), " (chosen)" * (name == self.conversation.op)
@@ -62,25 +62,28 @@ class Tools(Reading):
 
     @tool(changes=True, interrupts=True)
     def reset_session(self) -> str:
-        """Ends a running call, and goes back to the state start. Every kernel and record stays."""
+        """Stops a running call, and returns to the state `start`. No kernel or result is deleted."""
         self._update(op=None, state="start", version=None, example=None)
         return self._reply("No op is chosen. Every kernel and record is still there.")
 
     @tool(changes=True, interrupts=True)
     def reset_all_states(self) -> str:
-        """As reset_session, and forgets the test code of every op. The specs that were made from it stay."""
+        """Does what reset_session does, and forgets every op's test code. Specs made from that code are kept."""
         self._update(tests={})
         return self.reset_session()
 
     @tool(changes=True, interrupts=True)
     def clear_all_states(self) -> str:
-        """As reset_all_states. Also, no later call changes a spec that exists now, even one that this server made."""
+        """Does what reset_all_states does, and stops this server from changing the specs that it has made."""
         self._update(derivations={})
         return self.reset_all_states()
 
     @tool()
     def check_context_usage(self) -> str:
-        """Estimates the tokens that these calls have taken. Past 70% of the budget, writes docs/summarization.md."""
+        """Estimates how many tokens this server's calls and replies have used.
+
+        Above 70% of the budget, it writes docs/summarization.md, from which a new conversation can continue.
+        """
         usage, name = self._usage, self.conversation.op
         reply = f"About {usage.tokens} of {usage.budget} tokens ({usage.share:.0%}) have gone into these calls."
         if usage.share <= FULL:
@@ -90,7 +93,7 @@ class Tools(Reading):
 
     @tool(changes=True)
     def set_kernel_name(self, name: str) -> str:
-        """Chooses the op to work on: a folder in specs/, which need not exist. The name is ASCII, such as rms_norm."""
+        """Chooses the op to work on, such as rms_norm. The ASCII name is that of a new or existing folder in specs/."""
         folder = folder_of(name)
         if name != self.conversation.op or self.conversation.state == "write":
             latest = [path.stem for path in version_files(folder)][-1:]
@@ -100,10 +103,11 @@ class Tools(Reading):
 
     @tool("write", "evaluation", changes=True)
     def write_test_code(self, test_code: str) -> str:
-        """Says what the op computes, so that later calls need no reference_code or test_input_code.
+        """Sets the op's reference and inputs, so that later calls need no reference_code or test_input_code.
 
-        It defines `reference`. It sets `args` and perhaps `kwargs`, or has functions with no parameters that each
-        return a call's inputs. Its own assertions are not run: the judge draws cases around those inputs.
+        `test_code` defines the torch function `reference`. For the inputs, it sets `args` and optionally `kwargs`, or
+        defines functions without parameters that each return the inputs of one call. Its assertions are not run:
+        kernelmill generates its own test cases from those inputs.
         """
         reference, examples = tests_in(test_code)
         derivations = self.conversation.derivations
@@ -117,10 +121,10 @@ class Tools(Reading):
 
     @tool("write", changes=True)
     def write_kernel_code(self, code: str | None = None, path: str | None = None, patch: str | None = None) -> str:
-        """Saves the next version: a whole Python file that defines `solve(*inputs)`, which launches Triton kernels.
+        """Saves the next version: a complete Python file whose `solve(*inputs)` launches Triton kernels.
 
-        Give its `code`, or the `path` of a file, or a `patch`: a unified diff against the latest version, or against
-        `path`. The tools that run a kernel take `path` and `patch` too.
+        Give its `code`, the `path` of a file, or a `patch`. A patch is a unified diff against the latest version, or
+        against `path`. The tools that run a kernel take `path` and `patch` too.
         """
         if (code, path, patch) == (None, None, None):
             raise UsageError("give the kernel's code, the path of its file, or a patch")
@@ -141,8 +145,8 @@ class Tools(Reading):
     ) -> str:
         """Compiles a kernel and calls it once, at a small size, without judging the result. This step is optional.
 
-        `code` is saved as a version; the default is the latest. `test_input_code` sets `args` and perhaps `kwargs`.
-        Another `entry_function` becomes the version's `solve`.
+        `code` is saved as a new version. Without it, the latest version runs. `test_input_code` sets `args` and
+        optionally `kwargs`. `entry_function` names a function to use as the version's `solve`.
         """
         file = self._save(code, path, patch, entry_function)
         lines, trial = list[str](), None
@@ -176,16 +180,22 @@ class Tools(Reading):
         path: str | None = None,
         patch: str | None = None,
     ) -> str:
-        """Judges a kernel on about 70 cases of many sizes, layouts and values; times, ranks and diagnoses a pass.
+        """Judges a kernel on about 100 cases of many sizes, layouts and values. If it passes, times and ranks it too.
 
-        `kernel_code` is saved as a version; the default is the latest. An op with no spec needs, once,
-        `reference_code`, such as "def reference(x, slope): return torch.where(x > 0, x, slope * x)", and
-        `test_input_code` at the size to be timed, such as "args = [torch.randn(4096, 1024), 0.1]"; it may set `kwargs`.
-        With `requires_grad=True` on a tensor, its gradient is judged too: read the topic `backward`.
-        Integer inputs become indices, unique slots, lengths or offsets, as the reference uses them; put an ignored
-        value such as -100 among them to have it drawn. The spec is a file, where you can add `optional: true`,
-        `layout: rows` or `{float: [lo, hi]}`. Other inputs later add a size or a dtype, and another reference
-        replaces the first. `rtol` and `atol` are not used: each case's tolerance is calibrated against float64.
+        The reply says why the kernel failed, or what slows it down. `kernel_code` is saved as a new version. Without
+        it, the latest version is judged.
+
+        If the op has no spec yet, give these once:
+        - `reference_code`, such as "def reference(x, slope): return torch.where(x > 0, x, slope * x)"
+        - `test_input_code` at the size to be timed, such as "args = [torch.randn(4096, 1024), 0.1]". It may also set
+          `kwargs`. A tensor with `requires_grad=True` has its gradient judged: see get_torch_op_info("backward").
+
+        Integer inputs are generated as indices, unique slots, lengths or offsets, depending on how the reference uses
+        them. To have an ignored value such as -100 tested, include it in your inputs. In later calls, new inputs add a
+        size or a dtype, and a new reference replaces the old one. You can also edit specs/<op>/spec.yaml to add
+        `optional: true`, `layout: rows` or `{float: [lo, hi]}`.
+
+        `rtol` and `atol` are ignored, because each case gets its own tolerance, calibrated against float64.
         """
         ignored = ["rtol and atol are not used: each case has a tolerance calibrated against float64."]
         file = self._save(kernel_code or None, path, patch)
@@ -201,7 +211,7 @@ class Tools(Reading):
         path: str | None = None,
         patch: str | None = None,
     ) -> str:
-        """A kernel's time on each workload. It is judged first, as by validate_correctness."""
+        """Times a kernel on each workload. It must first pass the checks of validate_correctness, which this runs."""
         file = self._save(kernel_code or None, path, patch)
         return self._evaluate(file, test_input_code, None, [_OWN_COUNTS] * ((warmup, rep) != (None, None)))
 
@@ -216,19 +226,19 @@ class Tools(Reading):
         path: str | None = None,
         patch: str | None = None,
     ) -> str:
-        """A kernel's times against eager torch and torch.compile. It is judged first, as by validate_correctness."""
+        """Times a kernel against eager torch and torch.compile, after judging it as validate_correctness does."""
         file = self._save(kernel_code or None, path, patch)
         return self._evaluate(file, test_input_code, reference_code, [_OWN_COUNTS] * ((warmup, rep) != (None, None)))
 
     @tool("evaluation", "end", changes=True)
     def force_transition_to_write(self) -> str:
-        """Goes back to the state write, to add another version. Nothing is lost."""
+        """Returns to the state `write`, so that you can add another version. Nothing is lost."""
         self._update(state="write")
         return self.standing()
 
     @tool("end")
     def get_best_kernel(self) -> str:
-        """The best version: its file, its figures and its code."""
+        """Returns the best version's file name, measurements and code."""
         results = self._bench.results(self._op)
         assert results.selection and results.selection.best
         check, log = check_of(results, results.selection.best), self._bench.layout.op_log(self._op)
