@@ -20,7 +20,7 @@ HEADINGS = {
     "slower": "Slower",
     "winner": "Changed winners",
     "faster": "Faster",
-    "mended": "Mended",
+    "mended": "Fixed",
     "rejected": "New, and rejected",
 }
 _WARNINGS = {
@@ -205,7 +205,7 @@ def best(op: OpSummary) -> str:
 
 def unranked(op: OpSummary) -> str:
     left_out = "; ".join(map(workload, op.unranked))
-    return f"The ranking does not cover {left_out}: this GPU has too little memory to judge that." * bool(left_out)
+    return f"The ranking does not cover {left_out}: this GPU has too little memory for it." * bool(left_out)
 
 
 def in_doubt(op: OpSummary) -> str:
@@ -234,6 +234,6 @@ def change(op: str, entry: Change) -> str:
 def scratch(tensors: Sequence[str]) -> str:
     listed = ", ".join(tensors[:3]) + (" and others" if tensors[3:] else "")
     return (
-        f"It keeps scratch state between calls ({listed}), which calls on two streams would share. "
-        "An export runs its calls one after another."
+        f"It keeps scratch state between calls ({listed}). Calls on two streams would share that state, "
+        "so an exported op runs them one at a time."
     )
