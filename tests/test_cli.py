@@ -63,7 +63,6 @@ def test_the_cores_in_a_workspaces_own_default_profile_hold_for_that_workspace(t
     (tmp_path / "profiles/default/config.yaml").write_text("cores: 1")
     assert "--cores" not in snakemake_command([])
     assert "--cores" in snakemake_command(["--workflow-profile", "none"])
-    assert "--cores" in snakemake_command([], tmp_path / "another")
 
 
 def test_an_edited_schema_stays_and_one_that_kernelmill_wrote_is_updated(tmp_path, monkeypatch, capsys):

@@ -19,12 +19,10 @@ from kernelmill.errors import UsageError
 from kernelmill.execution.shipping import Adapted, as_source
 from kernelmill.records.environment import EnvironmentRecord
 from kernelmill.records.op import SpecRecord
-from kernelmill.spec.binding import bind_shapes
 from kernelmill.spec.case import ABSENT, Case
 from kernelmill.spec.example import OWN_VALUES, Example
 from kernelmill.spec.inputs import FloatRange
 from kernelmill.spec.kernel import Kernel
-from kernelmill.spec.limits import TENSOR_BYTES
 from kernelmill.spec.loader import explain_refusal, read_keys, spec_file
 from kernelmill.spec.model import REFERENCE_FILE, Spec
 from kernelmill.verify.cases.layouts import DENSE, layouts_of, place
@@ -199,13 +197,12 @@ def _case_of(spec: Spec, inputs: Mapping[str, Any], dtype: str) -> Case:
     for name in (name for name in present if not isinstance(inputs[name], torch.Tensor)):
         advice = "; add `optional: true` to it" * (inputs[name] is None)
         raise UsageError(f"spec gives {name} a shape, but in the example it is {inputs[name]!r:.40}{advice}")
-    shapes = [(name, tensor.shape, inputs[name].shape) for name, tensor in present.items()]
     scalars = {
         name: float(inputs[name]) if isinstance(given, FloatRange) and type(inputs[name]) is int else inputs[name]
         for name, given in spec.scalars.items()
     }
     try:
-        axes, batch = bind_shapes(shapes, dict.fromkeys(spec.limits, range(TENSOR_BYTES)), scalars)
+        axes, batch = spec.sizes_in({name: inputs[name].shape for name in present}, scalars)
     except (ValueError, KeyError) as error:
         raise UsageError(f"the example does not fit the spec's shapes: {error}") from None
     for axis in [axis for axis in spec.limits if axis not in axes]:  # a bound's own, or an absent input's

@@ -90,9 +90,9 @@ class Workbench:
         self._run().prepare(None)
         return Op(snapshot, EnvironmentRecord.read(self.layout.environment(self.settings.key)))
 
-    def judge(self, name: str, version: str | None = None, *, until: str = "select", force: bool = False) -> None:
+    def judge(self, name: str, version: str | None = None, *, until: str = "select") -> None:
         """Makes the records that are due for one version, or for all. Raises KernelmillError if a job fails."""
-        for _ in self.judging(name, version, until=until, force=force):
+        for _ in self.judging(name, version, until=until):
             pass
 
     def judging(self, name: str, version: str | None, *, until: str = "select", force: bool = False) -> Iterator[str]:

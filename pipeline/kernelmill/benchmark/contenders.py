@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from kernelmill.benchmark.comparison import Comparison, Contender
 from kernelmill.errors import KernelFault
+from kernelmill.execution.worker.handle import Worker
 from kernelmill.records.measurement import Timing
 from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.cases.sizes import fits
@@ -13,6 +14,29 @@ from kernelmill.verify.harness import Harness
 from kernelmill.verify.retry import retrying_alone
 
 _CHECKS_UNDER_FLOOR = 8
+
+
+class TimingWorker:
+    """One process for all of a kernel's configs. It starts at its first use, and again after `end`."""
+
+    def __init__(self, harness: Harness, kernel: Kernel) -> None:
+        self._harness, self._kernel = harness, kernel
+        self._worker: Worker | None = None
+
+    def with_config(self, config: int | None) -> Worker:
+        self._worker = self._worker or self._harness.kernel(self._kernel, "time").__enter__()
+        self._worker.config = config
+        return self._worker
+
+    def end(self) -> None:
+        """After a fault: the next config must not inherit a broken context or a half-written buffer."""
+        if self._worker:
+            self._worker.close()
+            self._worker = None
+
+    def close(self) -> None:
+        self.end()
+        self._harness.release()
 
 
 def version_contender(

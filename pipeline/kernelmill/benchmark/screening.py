@@ -4,6 +4,7 @@ import contextlib
 import statistics
 from collections.abc import Iterator
 
+from kernelmill.benchmark.contenders import TimingWorker
 from kernelmill.errors import KernelFault
 from kernelmill.execution.worker.handle import Worker
 from kernelmill.spec.case import Case
@@ -19,8 +20,7 @@ class Screening:
     """Raises KernelFault for a config's fault. `config` is a place in CONFIGS, or None for the default."""
 
     def __init__(self, harness: Harness, kernel: Kernel) -> None:
-        self._harness, self._kernel = harness, kernel
-        self._worker: Worker | None = None
+        self._harness, self._worker = harness, TimingWorker(harness, kernel)
 
     def warm(self, config: int | None, case: Case) -> None:
         """Needs no device to itself."""
@@ -41,20 +41,13 @@ class Screening:
         return statistics.median(found.samples_us[1:])
 
     def close(self) -> None:
-        self._end_process()
-        self._harness.release()
+        self._worker.close()
 
     @contextlib.contextmanager
     def _using(self, config: int | None) -> Iterator[Worker]:
-        self._worker = self._worker or self._harness.kernel(self._kernel, "time").__enter__()
-        self._worker.config = config
+        worker = self._worker.with_config(config)
         try:
-            yield self._worker
+            yield worker
         except KernelFault:
-            self._end_process()  # the next config must not inherit a broken context or a half-written buffer
+            self._worker.end()
             raise
-
-    def _end_process(self) -> None:
-        if self._worker:
-            self._worker.close()
-            self._worker = None

@@ -6,9 +6,9 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 
-from kernelmill.errors import KernelFault, MachineFault, RefusedCase, SpecError
+from kernelmill.benchmark.contenders import TimingWorker
+from kernelmill.errors import KernelFault, MachineFault, SpecError
 from kernelmill.execution.devices.base import Budget
-from kernelmill.execution.worker.handle import Worker
 from kernelmill.execution.worker.messages import Action, Reply
 from kernelmill.records.survey import Point
 from kernelmill.spec.case import ABSENT, Case
@@ -38,12 +38,12 @@ def survey(harness: Harness, kernel: Kernel, configs: Sequence[int], count: int)
     order = sorted(range(len(cases)), key=lambda at: -harness.blank_staging(cases[at]).size)
     entries: list[tuple[int | None, Case]] = [(config, cases[at]) for at in reversed(order) for config in configs[1:]]
     points = {}
-    with contextlib.closing(_Timer(harness, kernel)) as timer:
+    with contextlib.closing(TimingWorker(harness, kernel)) as timer:
         with compiling_configs(harness, kernel, entries, spare_cores() if harness.device.compiles else 0):
-            able = {at: list(timer.ask(cases[at], configs, "warm")[1]) for at in order}
+            able = {at: list(_ask(harness, timer, cases[at], configs, "warm")[1]) for at in order}
         with harness.device.lock.exclusive():
             for at in (at for at in order if configs[0] in able[at]):
-                staging, replies = timer.ask(cases[at], able[at], "glance")
+                staging, replies = _ask(harness, timer, cases[at], able[at], "glance")
                 slots = {name: given.slot for name, given in staging.arguments.items()} if staging else {}
                 points[at] = Point(
                     case=cases[at],
@@ -54,37 +54,24 @@ def survey(harness: Harness, kernel: Kernel, configs: Sequence[int], count: int)
     return [point for _, point in sorted(points.items()) if configs[0] in point.times]
 
 
-class _Timer:
-    def __init__(self, harness: Harness, kernel: Kernel) -> None:
-        self._harness, self._kernel = harness, kernel
-        self._worker: Worker | None = None
-
-    def ask(self, case: Case, configs: Sequence[int], action: Action) -> tuple[Staging | None, dict[int, Reply]]:
-        """A config that fails gives no reply, so it will not be chosen for calls like this one."""
+def _ask(
+    harness: Harness, timer: TimingWorker, case: Case, configs: Sequence[int], action: Action
+) -> tuple[Staging | None, dict[int, Reply]]:
+    """A config that fails gives no reply, so it will not be chosen for calls like this one."""
+    try:
+        staging, replies = harness.stage(case), {}
+    except SpecError:
+        return None, {}
+    for config in configs:
+        worker = timer.with_config(config)
         try:
-            staging, replies = self._harness.stage(case), {}
-        except (RefusedCase, SpecError):
-            return None, {}
-        for config in configs:
-            self._worker = self._worker or self._harness.kernel(self._kernel, "time").__enter__()
-            self._worker.config = config
-            try:
-                replies[config] = self._worker.ask(staging.request(action))
-            except (KernelFault, MachineFault) as fault:
-                if isinstance(fault, MachineFault) and "out of memory" not in str(fault):  # eager torch may need much
-                    raise
-                print(f"config {config} at {self._harness.describe(case)}: {fault}")
-                self._end_process()
-        return staging, replies
-
-    def close(self) -> None:
-        self._end_process()
-        self._harness.release()
-
-    def _end_process(self) -> None:
-        if self._worker:
-            self._worker.close()
-            self._worker = None
+            replies[config] = worker.ask(staging.request(action))
+        except (KernelFault, MachineFault) as fault:
+            if isinstance(fault, MachineFault) and "out of memory" not in str(fault):  # eager torch may need much
+                raise
+            print(f"config {config} at {harness.describe(case)}: {fault}")
+            timer.end()
+    return staging, replies
 
 
 def draw_points(spec: Spec, budget: Budget, tries: int) -> Iterator[Case]:

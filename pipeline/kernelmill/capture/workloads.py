@@ -5,10 +5,9 @@ from typing import Any
 
 from kernelmill.capture.found import Scalar, Tensor, Unit
 from kernelmill.export.runtime.regions import layout_of
-from kernelmill.spec.binding import BATCH, bind_shapes
+from kernelmill.spec.binding import BATCH
 from kernelmill.spec.case import Case
 from kernelmill.spec.inputs import Order, TensorInput
-from kernelmill.spec.limits import TENSOR_BYTES
 from kernelmill.spec.model import LAYOUTS, Spec
 
 
@@ -18,8 +17,7 @@ def case_of(spec: Spec, unit: Unit) -> Case:
         raise ValueError(f"it takes {', '.join(unit.values)}, and the spec {', '.join(spec.inputs)}")
     tensors = {name: _folded(spec.tensors[name], tensor) for name, tensor in unit.tensors.items()}
     scalars = {name: given.value for name, given in unit.values.items() if isinstance(given, Scalar)}
-    shapes = [(name, spec.tensors[name].shape, tensor.shape) for name, tensor in tensors.items()]
-    axes, batch = bind_shapes(shapes, dict.fromkeys(spec.limits, range(TENSOR_BYTES)), scalars)
+    axes, batch = spec.sizes_in({name: tensor.shape for name, tensor in tensors.items()}, scalars)
     for name in (name for name in scalars if not spec.scalars[name].allows(scalars[name])):
         raise ValueError(f"it has {name} = {scalars[name]!r}, which the input does not allow")
     for axis in spec.limits.keys() - axes.keys():

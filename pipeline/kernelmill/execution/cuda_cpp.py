@@ -29,4 +29,10 @@ def needs_more_than_triton(source: bytes, requires: str | None) -> bool:
 
 
 def find_nvcc() -> str | None:
-    return shutil.which(NVCC) or shutil.which(Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin", NVCC))
+    return find_in_toolkit(NVCC)
+
+
+def find_in_toolkit(program: str) -> str | None:
+    """On the PATH, or else in the CUDA toolkit."""
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    return shutil.which(program) or shutil.which(program, path=toolkit)

@@ -53,7 +53,7 @@ class OpSpec:
     @property
     def signature(self) -> str | None:
         if self.exists and not self._bench.summary(self._op).error:
-            return wording.signature(self._bench.results(self._op).plan.spec)
+            return wording.signature(self._bench.plan_of(self._op).spec)
         return None
 
     def is_someone_elses(self, known: Derivation | None) -> bool:
@@ -106,7 +106,7 @@ class OpSpec:
 
     def _write(self, files: Files, origin: str, source: str | None, examples: list[str]) -> Arrangement:
         write_spec(self._folder, with_schema(files))
-        snapshot = self._bench.results(self._op).plan.snapshot
+        snapshot = self._bench.plan_of(self._op).snapshot
         timed = "; ".join(phrases.workload_in_words(case) for case in snapshot.spec.workload_cases)
         news = (
             f"Wrote {spec_file(self._folder)} from {origin}: {wording.signature(snapshot.spec)}, "
@@ -115,7 +115,7 @@ class OpSpec:
         return Arrangement(Derivation(reference_code=source, examples=examples, digest=self._digest()), news)
 
     def _trial(self, example: str | None, reference: str | None) -> SpecRecord | None:
-        snapshot = self._bench.results(self._op).plan.snapshot
+        snapshot = self._bench.plan_of(self._op).snapshot
         spec, source = snapshot.spec, snapshot.reference_source or ""
         content = spec.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={"baselines"})
         if example:

@@ -11,7 +11,7 @@ from kernelmill.failures import KINDS
 from kernelmill.records.base import Record
 from kernelmill.records.listing import Listing
 from kernelmill.records.measurement import CompiledKernel, Timing
-from kernelmill.records.op import BaselinesRecord, LateFailure, SelectRecord
+from kernelmill.records.op import BaselinesRecord, LateFailure, SelectRecord, SpecRecord
 from kernelmill.records.summary import VersionSummary
 from kernelmill.records.targets import TargetsRecord
 from kernelmill.records.tuning import Config, Tuning
@@ -159,7 +159,7 @@ def read_if_whole(kind: type[Found], path: Path, faults: list[str]) -> Found | N
 
 def gather(plan: OpPlan) -> OpResults:
     faults: list[str] = []
-    read_if_whole(type(plan.snapshot), plan.records["spec"], faults)
+    read_if_whole(SpecRecord, plan.records["spec"], faults)
     baselines = read_if_whole(BaselinesRecord, plan.records["baselines"], faults)
     selection = read_if_whole(SelectRecord, plan.records["select"], faults)
     versions = {}

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
@@ -23,7 +23,7 @@ from pydantic import (
 
 from kernelmill.model import Model
 from kernelmill.spec import limits
-from kernelmill.spec.binding import BATCH
+from kernelmill.spec.binding import BATCH, bind_shapes
 from kernelmill.spec.case import Backward, Case
 from kernelmill.spec.expression import evaluate, is_relation, names_in
 from kernelmill.spec.inputs import (
@@ -214,6 +214,13 @@ class Spec(Model):
     def shapes(self, case: Case) -> dict[str, list[int]]:
         bindings = self.bindings(case)
         return {name: tensor.shape_at(bindings, case.batch) for name, tensor in self.tensors.items()}
+
+    def sizes_in(
+        self, shapes: Mapping[str, Sequence[int]], scalars: Mapping[str, Any]
+    ) -> tuple[dict[str, int], list[int]]:
+        """The axes that a call's shapes tell, whatever their limits, and its batch dimensions. Raises ValueError."""
+        tensors = [(name, self.tensors[name].shape, shape) for name, shape in shapes.items()]
+        return bind_shapes(tensors, dict.fromkeys(self.limits, range(limits.TENSOR_BYTES)), scalars)
 
     def objection(self, case: Case) -> str | None:
         """Why the case lies outside this spec, if it does."""

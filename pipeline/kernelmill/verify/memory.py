@@ -1,7 +1,7 @@
 """The memory that judge and worker share: inputs between guard bands, and room for the results."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -28,9 +28,15 @@ class Staging:
     writes_may_collide: bool = True  # unless the reference is known to have no such writes
 
     def request(self, do: Action, condition: Condition = "plain", number: int | None = None) -> Invoke:
-        arguments, results = list(self.arguments.values()), self.results
-        invoke = Invoke(do=do, memory=self.shared, arguments=arguments, results=results, condition=condition)
-        return invoke.model_copy(update={"number": number, "writes_may_collide": self.writes_may_collide})
+        return Invoke(
+            do=do,
+            memory=self.shared,
+            arguments=list(self.arguments.values()),
+            results=self.results,
+            condition=condition,
+            number=number,
+            writes_may_collide=self.writes_may_collide,
+        )
 
 
 def lay_out(spec: Spec, inputs: Inputs, layouts: dict[str, str], outputs: list[torch.Tensor]) -> Staging:
@@ -82,7 +88,7 @@ class Exchange:
         self._memory[: staging.size].fill_(POISON)
         self._write(staging, inputs, 0)
         self._device.synchronize()
-        return Staging(shared, staging.arguments, staging.results, staging.size)
+        return replace(staging, shared=shared)
 
     def stage_series(self, calls: dict[int, Inputs], layouts: dict[str, str]) -> Series:
         """Leaves room at the start for one call's inputs, and lays every call's values out after it."""

@@ -146,7 +146,7 @@ class Validation:
     def _judge(self, validator: Validator, case: Case, *, repeated: bool = True, **depth: bool) -> PassedCall | None:
         for each in case, *(other for other in plainer(case) if not self._harness.spec.objection(other)):
             refusals = len(self._refused)
-            passed = self._put(validator, each, None, repeated=repeated, **depth)
+            passed = self._put(validator, each, repeated=repeated, **depth)
             if len(self._refused) == refusals:
                 break
         else:

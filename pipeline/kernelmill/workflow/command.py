@@ -15,7 +15,7 @@ _SLURM_NAMES = ("slurm", "profiles/slurm")
 _DEFAULT_PROFILE = Path("profiles/default/config.yaml")
 
 
-def snakemake_command(flags: Sequence[str], workspace: Path = Path()) -> list[str]:
+def snakemake_command(flags: Sequence[str]) -> list[str]:
     """On all cores, unless a later --cores or a profile says otherwise."""
     words = [word for flag in flags for word in (flag.split("=", 1) if flag.startswith("--profile=") else [flag])]
     settings: dict[str, Any] = {}
@@ -24,7 +24,7 @@ def snakemake_command(flags: Sequence[str], workspace: Path = Path()) -> list[st
             words[at] = _find_profile(words[at])
             settings |= _read_profile(Path(words[at], "config.yaml"))
     if not any(word.startswith("--workflow-profile") for word in words):
-        settings |= _read_profile(workspace / _DEFAULT_PROFILE)
+        settings |= _read_profile(_DEFAULT_PROFILE)
     if settings.get("executor") == "slurm" and not importlib.util.find_spec("snakemake_executor_plugin_slurm"):
         raise UsageError("that profile needs Snakemake's Slurm plugin: pip install snakemake-executor-plugin-slurm")
     cores = [] if "cores" in settings else ["--cores", "all"]

@@ -16,10 +16,8 @@ from kernelmill.authoring.derive.program import Program, defines
 from kernelmill.authoring.derive.sources import render
 from kernelmill.errors import SpecError, UsageError
 from kernelmill.execution.devices.storage import dtype_name
-from kernelmill.spec.binding import bind_shapes
 from kernelmill.spec.case import Case
 from kernelmill.spec.inputs import FloatRange
-from kernelmill.spec.limits import TENSOR_BYTES
 from kernelmill.spec.model import Spec
 
 INPUTS, REFERENCE = "the inputs' code", "the reference's code"
@@ -185,8 +183,7 @@ def _case_of(spec: Spec, example: str) -> Case:
     scalars |= {name: float(scalars[name]) for name in floats}
     following = [tensors[name] for name, t in present.items() if not t.fixed_dtype]
     with contextlib.suppress(KeyError, ValueError):
-        shapes = [(name, tensor.shape, tensors[name].shape) for name, tensor in present.items()]
-        axes, batch = bind_shapes(shapes, dict.fromkeys(spec.limits, range(TENSOR_BYTES)), scalars)
+        axes, batch = spec.sizes_in({name: tensors[name].shape for name in present}, scalars)
         case = Case(
             axes={axis: axes[axis] for axis in spec.limits},
             dtype=dtype_name(following[0].dtype) if following else spec.dtypes[0],

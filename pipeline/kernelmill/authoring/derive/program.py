@@ -86,8 +86,9 @@ def defines(source: str, file: str, name: str) -> bool:
     return any(name in _bound_by(node) for node in parse(source, file).body)
 
 
-def tests_in(source: str, file: str = "test_code") -> tuple[str, list[str]]:
+def tests_in(source: str) -> tuple[str, list[str]]:
     """The code of a test file's `reference`, and a script for each of its sets of inputs. The main one is last."""
+    file = "test_code"
     body = [node for node in parse(source, file).body if not _is_main_block(node)]
 
     def only(*names: str) -> str:

@@ -94,10 +94,6 @@ def _count_traffic(harness: Harness, kernel: Kernel, cases: dict[int, Case]) -> 
                 with harness.working(small):
                     least = least_bytes(harness.reference, drawn.inputs, drawn.outline)
                 traffic[index] = Traffic(
-                    case=small,
-                    moved_bytes=passed.moved_bytes,
-                    least_bytes=least,
-                    launches=passed.launches,
-                    compiled=[],
+                    case=small, moved_bytes=passed.moved_bytes, least_bytes=least, launches=passed.launches
                 )
     return traffic

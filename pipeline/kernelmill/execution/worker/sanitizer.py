@@ -2,20 +2,18 @@
 
 import os
 import re
-import shutil
 import sys
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 from kernelmill.bundle import module_command
 from kernelmill.errors import KernelFault
+from kernelmill.execution.cuda_cpp import find_in_toolkit
 
 _FINDING = re.compile(r"Invalid __\w+__ (read|write|atomic) of size \d+ bytes\s+=+\s+at (.*)")
 
 
 def find_sanitizer() -> str | None:
-    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
-    return shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
+    return find_in_toolkit("compute-sanitizer")
 
 
 def become_sanitized(channel: Connection) -> None:

@@ -7,8 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-
 from kernelmill.errors import SpecError
 from kernelmill.execution.devices.base import Budget
 from kernelmill.execution.worker.backward import forward_only
@@ -16,6 +14,7 @@ from kernelmill.spec.case import Case
 from kernelmill.spec.inputs import Choice, DType, TensorInput
 from kernelmill.spec.loader import spec_path
 from kernelmill.spec.model import BackwardSpec, Spec
+from kernelmill.spec.words import BYTES_OF
 from kernelmill.verify.cases.layouts import layouts_of, wherever_allowed
 from kernelmill.verify.cases.ranges import far_from_zero, ranges_of, special_ranges_of
 from kernelmill.verify.cases.sizes import (
@@ -239,7 +238,7 @@ def _reachable(spec: Spec, axis: str, budget: Budget) -> list[int]:
 def _plainest(spec: Spec, lead: dict[str, int], like: Case) -> Case | None:
     """The other axes as small as they go, in the narrowest dtype: what needs the least room."""
     least = {axis: next((size for size in ladder(spec, axis) if size), 0) for axis in spec.limits}
-    narrowest = min(spec.dtypes, key=lambda name: (name == "bool", getattr(torch, name).itemsize))
+    narrowest = min(spec.dtypes, key=lambda name: (name == "bool", BYTES_OF[name]))
     case = Case(axes=least | lead, dtype=narrowest, scalars=like.scalars, seed=like.seed)
     return None if spec.objection(case) else case
 

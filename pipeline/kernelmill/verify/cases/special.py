@@ -1,6 +1,5 @@
 """The cases that every validation has, whatever its seed: special values, each layout, and one axis changed alone."""
 
-import itertools
 import random
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +9,7 @@ from kernelmill.spec.binding import BATCH
 from kernelmill.spec.case import ABSENT, Case
 from kernelmill.spec.inputs import Choice, DType
 from kernelmill.spec.model import Spec
-from kernelmill.verify.cases.layouts import DENSE, layouts_of
+from kernelmill.verify.cases.layouts import DENSE, layouts_of, wherever_allowed
 from kernelmill.verify.cases.ranges import ranges_of, special_ranges_of
 from kernelmill.verify.cases.sizes import allowed, around, fits, ladder, outer_axes, resized, widest_dtype
 from kernelmill.verify.cases.values import NAN, UNUSED_NAN
@@ -81,10 +80,9 @@ class SpecialCases:
 
     def layouts(self) -> Iterator[Case]:
         """Each on all the inputs that take it, where no size of 1 hides a stride."""
-        spec, every = self._spec, {name: layouts_of(self._spec, name) for name in self._spec.tensors}
-        for layout in sorted(set(itertools.chain(*every.values())) - {DENSE}):
-            layouts = {name: layout for name in spec.tensors if layout in every[name]}
-            yield self._with(self._plain, {}).model_copy(update={"layouts": layouts})
+        spec = self._spec
+        for layout in sorted({layout for name in spec.tensors for layout in layouts_of(spec, name)} - {DENSE}):
+            yield self._with(self._plain, {}).model_copy(update={"layouts": wherever_allowed(spec, layout)})
 
     def _zeros_and_tails(self) -> Iterator[Case]:
         for within in "zeros", "tails":

@@ -1,7 +1,7 @@
 """The model of rounding: the errors that a right kernel may make, put into one float64 run of the reference."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -167,8 +167,7 @@ def _error_of_mean(call: Call) -> torch.Tensor:
     return size if weight is None else size * finite_sizes(weight)
 
 
-def _on_floats(call: Call, change: object) -> list[torch.Tensor]:
-    assert callable(change)
+def _on_floats(call: Call, change: Callable[[torch.Tensor], torch.Tensor]) -> list[torch.Tensor]:
     changed = call.with_tensors(lambda tensor: change(tensor) if tensor.is_floating_point() else tensor)
     return [finite_sizes(tensor) for tensor in tensors_in(changed()) if tensor.is_floating_point()]
 

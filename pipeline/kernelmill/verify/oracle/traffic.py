@@ -5,7 +5,7 @@ import torch
 from kernelmill.errors import SpecError
 from kernelmill.execution.worker.backward import forward_only
 from kernelmill.verify.oracle.outline import Outline
-from kernelmill.verify.oracle.reference import Inputs, Reference
+from kernelmill.verify.oracle.reference import Inputs, Reference, tensors_of
 from kernelmill.verify.oracle.tape import Tape
 
 _INDICES = (torch.int32, torch.int64)
@@ -17,7 +17,7 @@ def least_bytes(reference: Reference, inputs: Inputs, outline: Outline) -> int:
     It runs the reference once more, unless the outline's figure stands.
     """
     spec, inputs = reference.spec, forward_only(inputs)
-    tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
+    tensors = tensors_of(inputs)
     if spec.bytes is None and (spec.mutates or any(tensor.dtype in _INDICES for tensor in tensors.values())):
         try:
             return _touched_bytes(reference, inputs, tensors) + outline.backward_bytes

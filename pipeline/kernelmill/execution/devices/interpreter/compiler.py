@@ -87,14 +87,8 @@ class Compiler:
         return launches
 
     def kernels_of(self, call: Callable[[], object], *, has_values: bool = False) -> list[CompiledKernel]:
-        return list(
-            map(
-                resources_of,
-                {
-                    launch.kernel.hash: launch.kernel for launch in self.launches_of(call, has_values=has_values)
-                }.values(),
-            )
-        )
+        kernels = {launch.kernel.hash: launch.kernel for launch in self.launches_of(call, has_values=has_values)}
+        return list(map(resources_of, kernels.values()))
 
 
 def resources_of(kernel: Any) -> CompiledKernel:

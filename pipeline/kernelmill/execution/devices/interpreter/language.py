@@ -44,7 +44,7 @@ _LIBDEVICE: dict[str, Hook] = {name: getattr(np, name) for name in _SAME_IN_NUMP
         for name in ("cos", "exp", "log", "log2", "log10", "pow", "sin", "tan", "tanh")
     },
 }
-_OPERATORS = "add and eq floordiv ge gt le lshift lt mod mul ne or rshift sub truediv xor"
+_OPERATORS = "add eq floordiv ge gt le lshift lt mod mul ne rshift sub truediv"  # masks.py has &, | and ^
 _ANNOTATIONS = {"i64": tl.int64, "u32": tl.uint32, "u64": tl.uint64, "fp32": tl.float32, "fp64": tl.float64}
 
 
