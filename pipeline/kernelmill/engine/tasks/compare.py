@@ -69,11 +69,8 @@ def compare_with_history(
     if baselines.backward and selection.backward:
         both = {version.kernel.version: found for version in judged if (found := version.with_backward)}
         passes.append(_Pass(harness.with_backward(), both, baselines.backward, selection.backward))
-    weights = {
-        label: workload.weight
-        for each in passes
-        for label, workload in zip(each.labels, harness.spec.workloads, strict=True)
-    }
+    # The winner is the best of the forward pass, as in the summary.
+    weights = {label: workload.weight for label, workload in zip(passes[0].labels, harness.spec.workloads, strict=True)}
     failures, common = dict(selection.failures), _circumstances(harness, settings)
 
     def retime(version: str, workloads: list[str]) -> dict[str, Figure]:
