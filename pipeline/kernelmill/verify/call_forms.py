@@ -59,7 +59,7 @@ def foldings(reference: Reference, small: Case, returned_inputs: Collection[int]
     with_rows = {name: tensor for name, tensor in spec.tensors.items() if axis in tensor.names}
     if axis not in spec.limits or spec.batched or reference.has_check:
         return
-    if any(t.shape[0] != axis or t.names.count(axis) > 1 or isinstance(t.layout, Order) for t in with_rows.values()):
+    if any(t.shape[:1] != [axis] or t.names.count(axis) > 1 or isinstance(t.layout, Order) for t in with_rows.values()):
         return
     listed = {name: given.levels for name, given in spec.scalars.items() if isinstance(given, Choice | Constant)}
     step = spec.limits[axis].multiple_of
