@@ -98,3 +98,12 @@ def test_a_gradient_that_two_inputs_share_is_written_once():
     case = harness.spec.workload_cases[0].model_copy(update={"axes": {"M": 500, "N": 500}})
     outline = harness.reference.outline(case, harness.reference.inputs(case))
     assert outline.least_bytes // (2 * 500 * 500) <= 4 + 2 + 2 + 1  # forward, upstream, at most both inputs again, dx
+
+
+def test_every_gradient_of_a_case_too_large_to_run_is_counted(monkeypatch):
+    harness = harness_of("rms_norm").with_backward()
+    case = harness.spec.workload_cases[0].model_copy(update={"axes": {"M": 50, "N": 64}})
+    inputs = harness.reference.inputs(case)
+    on_values = harness.reference.outline(case, inputs).least_bytes
+    monkeypatch.setattr("kernelmill.verify.oracle.reference._HUGE_ELEMENTS", 1)
+    assert harness.reference.outline(case, inputs).least_bytes == on_values

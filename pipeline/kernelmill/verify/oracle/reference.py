@@ -186,8 +186,9 @@ class Reference:
             read + _bytes_of(blanks) - gradients if self.spec.bytes is None else self._formula(self.spec.bytes, case)
         )
         again = 0 if self.has_check else min(sum(saved.values()), read)  # a seed can give a mask again
-        # The two terms of a sum get one tensor as their gradient.
-        written = _bytes_of({each.data_ptr(): each for each in tensors[returned - len(trained) : returned]}.values())
+        # The two terms of a sum get one tensor as their gradient. An address would not tell: on "meta" all are 0.
+        found = tensors[returned - len(trained) : returned]
+        written = _bytes_of({(each.untyped_storage()._cdata, each.storage_offset()): each for each in found}.values())
         backward = _bytes_of(_plain(inputs).values()) - read + again + written if trained else 0
         products = _PRODUCTS_OF_BOTH if trained else 1
         return Outline(
