@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from kernelmill.authoring.diff import compare_versions
 from kernelmill.authoring.workbench import Workbench
 from kernelmill.export import surveying
 from kernelmill.export.command import export
@@ -96,6 +97,16 @@ def test_both_passes_are_timed_and_ranked_together(run):
     assert {row["name"] for row in rows if row["pass"] != "forward"} == {"right", "twice", "eager", "compile"}
     assert "## Forward and backward" in workspace.report("triton_square_log.md")
     assert "pictures/backward.svg" in workspace.report("summary.md")
+
+
+@pytest.mark.parametrize("names", [("right", "forward"), ("strides", "right")])
+def test_a_diff_takes_a_version_that_has_no_times_with_the_backward_pass(run, names):
+    workspace = run[0]
+    with contextlib.chdir(workspace.root):
+        results = Workbench([f"device={workspace.device}", *workspace.config, "seed=1"]).results("square")
+        lines = compare_versions(results, names).in_words(160).splitlines()
+    (row,) = (line for line in lines if "with backward" in line)
+    assert row.count(" us") == 1 and row.split().count("-") == 2
 
 
 def test_an_export_is_judged_and_surveyed_in_both_passes(run, monkeypatch):

@@ -31,8 +31,8 @@ class Side(Model):
     version: str
     summary: VersionSummary
     source: str
-    figures: list[Figures]  # by workload, like the next two
-    kernels: list[list[CompiledKernel]]
+    figures: list[Figures]  # by workload; then again with the backward pass, if it has passed with one
+    kernels: list[list[CompiledKernel]]  # by workload, like the next
     configs: list[Config | None]
 
 
@@ -55,9 +55,10 @@ class Diff(Model):
         return "\n\n".join(parts + ([self.code or "The compiled code is the same."] if self.code is not None else []))
 
     def _times(self) -> Iterator[list[str]]:
-        for pair in zip(*(side.figures for side in self.sides), strict=True):
+        for at, named in enumerate(max(self.sides, key=lambda side: len(side.figures)).figures):
+            pair = [side.figures[at] if side.figures[at:] else Figures(workload=named.workload) for side in self.sides]
             first, second = (figures.us or figures.traffic for figures in pair)
-            yield [pair[0].workload, *map(_cost, pair), wording.factor(first / second if first and second else None)]
+            yield [named.workload, *map(_cost, pair), wording.factor(first / second if first and second else None)]
 
     def _facts(self) -> Iterator[list[str]]:
         kernels = [side.kernels[self.workload] for side in self.sides]
