@@ -29,10 +29,8 @@ def write_atomically(path: Path, content: str | bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-    except OSError as error:
-        raise OSError(
-            error.errno, error.strerror or str(error), str(path)
-        ) from None  # a full disk names no file, or the draft
+    except OSError as error:  # a full disk names no file, or the draft
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
     finally:
         draft.unlink(missing_ok=True)
 

@@ -104,7 +104,7 @@ def test_a_picture_warns_only_of_a_time_that_it_shows(plan, noisy, marked):
     assert (op.best, op.workloads[0].best) == ("v1", "v3")
     (op.workloads[0].versions_times | op.workloads[0].baselines_times)[noisy].doubts.append("unsettled")
     assert ("add (noisy times)" in Speedups.of(summary).ops) == marked
-    assert Progress.of("add", op).has_doubts
+    assert Progress.of("add", op).is_noisy
 
 
 def test_only_what_has_changed_or_is_damaged_is_drawn_again(plan, drawn):

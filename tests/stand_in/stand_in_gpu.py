@@ -117,8 +117,8 @@ class StandInGpu(InterpreterDevice):
 
 def install(assign):
     assign(devices, "CudaDevice", StandInGpu)
-    assign(ceilings, "_PRODUCTS", dict.fromkeys(ceilings._PRODUCTS, 32))
-    assign(ceilings, "_NARROW_PRODUCTS", dict.fromkeys(ceilings._NARROW_PRODUCTS, 32))
+    assign(ceilings, "_MATMULS", dict.fromkeys(ceilings._MATMULS, 32))
+    assign(ceilings, "_NARROW_MATMULS", dict.fromkeys(ceilings._NARROW_MATMULS, 32))
     assign(sampling, "SAMPLING_S", 600)  # the interpreter's pace is not the GPU's
     assign(timed_calls, "_WARM_UP_S", 600)
     assign(torch, "compile", functools.partial(trace_only, torch.compile))

@@ -44,10 +44,8 @@ class Result:
             remark = f"If the kernel is not meant for such a call, have it assert that, or give spec={spec!r}"
             return replace(known._rejected(judged), spec=spec, remarks=[remark] * bool(spec))
         passes = [coverage, *filter(None, [coverage.backward])]
-        refusals, spec = (
-            [refusal for each in passes for refusal in each.refusals],
-            _joined([each.narrower_spec for each in passes]),
-        )
+        refusals = [refusal for each in passes for refusal in each.refusals]
+        spec = _joined([each.narrower_spec for each in passes])
         remarks = [f"Not covered: {refusal}" for refusal in refusals]
         remarks += [f"Torch does some of the arithmetic: {', '.join(spec.get('allow_torch', ()))}."] * (
             "allow_torch" in spec

@@ -14,8 +14,8 @@ from kernelmill.records.environment import Ceilings
 from kernelmill.records.measurement import Timer, Work
 
 _COPY_BYTES = 2**30
-_PRODUCTS = {"bfloat16": 8192, "float16": 8192, "tf32": 4096, "float32": 4096, "float64": 2048}
-_NARROW_PRODUCTS = {"float8_e4m3fn": 8192, "int8": 8192}  # which not every GPU has
+_MATMULS = {"bfloat16": 8192, "float16": 8192, "tf32": 4096, "float32": 4096, "float64": 2048}
+_NARROW_MATMULS = {"float8_e4m3fn": 8192, "int8": 8192}  # which not every GPU has
 _WARM_UP_CALLS = 3
 
 
@@ -26,17 +26,17 @@ def measure_ceilings(device: Device, timer: Timer) -> Ceilings:
         return device.instruments.time(timer, [Lap(call)] * FEWEST_SAMPLES).samples_us
 
     def matrix_rate(arithmetic: str, size: int) -> float:
-        return 2 * size**3 / min(samples_us(_product(arithmetic, size, device.torch_device))) * 1e6
+        return 2 * size**3 / min(samples_us(_matmul(arithmetic, size, device.torch_device))) * 1e6
 
     source = torch.rand(int(min(_COPY_BYTES, device.budget.chunked_bytes / 4)) // 4, device=device.torch_device)
     copy_us = statistics.median(samples_us(functools.partial(torch.empty_like(source).copy_, source)))
     read_us = statistics.median(samples_us(source.sum))
     rates = {}
-    for name, size in _PRODUCTS.items():
+    for name, size in _MATMULS.items():
         torch.set_float32_matmul_precision("high" if name == "tf32" else "highest")
         rates[name] = matrix_rate(name, size)
     torch.set_float32_matmul_precision("highest")
-    for name, size in _NARROW_PRODUCTS.items():
+    for name, size in _NARROW_MATMULS.items():
         with contextlib.suppress(RuntimeError, ValueError):
             rates[name] = matrix_rate(name, size)
     return Ceilings(
@@ -59,7 +59,7 @@ def work_of(moved_bytes: int, flops: int, arithmetic: str, ceilings: Ceilings) -
     )
 
 
-def _product(arithmetic: str, size: int, device: str) -> Callable[[], object]:
+def _matmul(arithmetic: str, size: int, device: str) -> Callable[[], object]:
     dtype = torch.float32 if arithmetic == "tf32" else getattr(torch, arithmetic)
     a, b = torch.randn(2, size, size, device=device)  # zeros would draw less power, and run faster
     if dtype == torch.int8:

@@ -15,7 +15,7 @@ from kernelmill.errors import KernelFault
 from kernelmill.execution.devices.instruments import Round
 from kernelmill.execution.worker.handle import Worker
 from kernelmill.execution.worker.messages import Invoke, Pace
-from kernelmill.records.measurement import Doubt, Precision, Sensors, Timing, Work
+from kernelmill.records.measurement import Precision, Sensors, Timing, TimingWarning, Work
 from kernelmill.spec.case import Case
 from kernelmill.spec.model import Spec
 from kernelmill.verify.cases.sizes import cost
@@ -130,7 +130,7 @@ class Comparison:
                 clocks_mhz=[round(found.clock_mhz) for found in lane.rounds[steady or 0 :]],
                 sensors=sensors,
             )
-            warnings: dict[Doubt, bool] = {
+            warnings: dict[TimingWarning, bool] = {
                 "busy": is_busy,
                 "unsettled": steady is None,
                 "throttled": _was_throttled(timing),

@@ -26,7 +26,7 @@ _MOST_ELEMENTS = 2**27  # beyond that only the traffic counts, and it grows in p
 _VIEWS = ("transposed", "sliced", "permuted")  # as models make them
 _SHORTEST_ROW = 16
 _TRIES = 200
-_SLOW_FLOAT32 = 16  # how many times as long an exact product takes
+_SLOW_FLOAT32 = 16  # how many times as long an exact matmul takes
 
 
 def survey(harness: Harness, kernel: Kernel, configs: Sequence[int], count: int) -> list[Point]:
@@ -78,10 +78,8 @@ def draw_points(spec: Spec, budget: Budget, tries: int) -> Iterator[Case]:
     """Each is a workload with some of its sizes, and perhaps its dtype, scalars and layouts, drawn anew."""
     rng, costs = random.Random(0), [cost(spec, case) for case in spec.workload_cases]
     elements = min(_MOST_ELEMENTS, 2 * max(need.elements for need in costs), budget.elements)
-    volume, seen = (
-        min(max(need.volume for need in costs) * (1 + is_row_wise(spec)), budget.volume),
-        list(spec.workload_cases),
-    )
+    volume = min(max(need.volume for need in costs) * (1 + is_row_wise(spec)), budget.volume)
+    seen = list(spec.workload_cases)
     for _ in range(tries):
         base = rng.choice(spec.workload_cases)
         changes = {

@@ -61,9 +61,8 @@ def serve(channel: Connection) -> None:
         except Exception as error:
             traceback.print_exc()
             kind = type(error) if isinstance(error, KernelmillError) else KernelmillError
-            kind = (
-                MachineFault if isinstance(error, torch.OutOfMemoryError) else kind
-            )  # other jobs may let go of theirs
+            if isinstance(error, torch.OutOfMemoryError):  # other jobs may let go of theirs
+                kind = MachineFault
             answer = kind(str(error) if kind is type(error) else f"{type(error).__name__}: {error}")
         # The user's modules may change on disk, and a reference may have changed torch. A probe leaves CUPTI attached.
         stays = (

@@ -8,7 +8,7 @@ from kernelmill.records.base import Record
 
 
 class Dependency(Model):
-    """One drawn about the file system, and in `state` the answer when the job ran.
+    """One question about the file system, and in `state` the answer when the job ran.
 
     | kind | name | state |
     | file | its path | a hash of its content |

@@ -9,7 +9,7 @@ from kernelmill.model import Model
 from kernelmill.spec.case import Case
 
 Timer = Literal["cupti", "events"]
-Doubt = Literal["busy", "unsettled", "throttled", "under_floor"]  # why a time may not hold: see docs/timing.md
+TimingWarning = Literal["busy", "unsettled", "throttled", "under_floor"]  # why a time may not hold: see docs/timing.md
 Bound = Literal["memory", "arithmetic", "launch"]
 Precision = dict[str, str | bool]  # torch's flags, by their names
 Direction = Literal["load", "store", "atomic"]
@@ -57,7 +57,7 @@ class Timing(Model):
     extra_bytes: int | None = None  # the most that a call holds beyond its inputs and outputs
     clocks_mhz: list[int] = []  # of the multiprocessors, in each round of samples
     sensors: Sensors = Sensors()
-    doubts: list[Doubt] = []
+    doubts: list[TimingWarning] = []
 
     @property
     def median_us(self) -> float:
@@ -108,7 +108,7 @@ class Transfer(Model):
     tma: bool = False
 
 
-class Product(Model):
+class Matmul(Model):
     line: int | None
     instruction: str | None  # mma, wgmma or tcgen05; None: it misses the tensor cores
     flops: int = 0  # in a whole call, estimated like a Transfer
@@ -135,7 +135,7 @@ class CompiledKernel(Model):
     accesses: list[Access] = []  # other than by TMA
     argument_bytes: int = 0  # of the largest tensor that its largest launch is given
     transfers: list[Transfer] = []  # empty if its addresses could not be followed
-    products: list[Product] = []
+    products: list[Matmul] = []
     tma: bool = False
     compile_s: float | None = None  # when it entered Triton's cache
     autotuned: bool = False  # then another config may be the one that runs

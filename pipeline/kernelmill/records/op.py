@@ -50,9 +50,7 @@ class Behaviour(Model):
     is_mask: bool = False  # it scales each element of its one tensor by a factor that its scalars decide
     is_traceable: bool = True  # it runs on tensors that have no values
     results: dict[str, str] = {}  # their shapes and dtypes by condition, both as Python on the arguments `v`
-    indices: dict[
-        str, list[str | int]
-    ] = {}  # by input, what it may hold beside its range: a number, or a scalar's value
+    indices: dict[str, list[str | int]] = {}  # by input, what it may hold beside its range: a number or a scalar
     returned_inputs: dict[int, str] = {}  # the results that are changed inputs themselves; `results` has the others
     defaults: dict[str, JsonValue] = {}  # of the reference's scalars
     last_dimensions: list[int] = []  # the places of scalars for which the last dimension's number is as -1

@@ -5,7 +5,7 @@ from pydantic import JsonValue
 from kernelmill.model import Model, StoredFailure
 from kernelmill.records.base import Record
 from kernelmill.records.environment import Ceilings, Platform
-from kernelmill.records.measurement import Bound, Doubt, Spread, Timer
+from kernelmill.records.measurement import Bound, Spread, Timer, TimingWarning
 from kernelmill.records.op import Basis, State
 from kernelmill.records.tuning import Config
 from kernelmill.records.version import Verdict
@@ -41,7 +41,7 @@ class TimeSummary(Spread):
     timer: Timer
     host_us: float
     extra_bytes: int | None
-    doubts: list[Doubt]
+    doubts: list[TimingWarning]
 
 
 class WorkloadSummary(Model):

@@ -14,7 +14,7 @@ from kernelmill.spec.words import BYTES_OF, DTYPE_NAMES, DTYPE_PREFIXES, NUMERAL
 SCHEMA_FILE = "spec.schema.json"  # in the workspace's own folder
 SCHEMA_COMMENT = f"# yaml-language-server: $schema=../../{SCHEMA_FILE}\n"
 
-_UNSEALED = "kernelmill 3ff2154713c57155"  # the schema of release 0.1, which has no seal
+_FIRST_CHECKSUM = "kernelmill 3ff2154713c57155"  # of the schema of release 0.1, whose file does not state it
 
 
 def _any_case(words: Any) -> str:
@@ -76,7 +76,7 @@ def spec_schema() -> dict[str, Any]:
 
 def schema_text() -> str:
     schema = spec_schema()
-    return json.dumps(schema | {"$comment": _seal(schema)}, indent=1) + "\n"
+    return json.dumps(schema | {"$comment": _checksum(schema)}, indent=1) + "\n"
 
 
 def is_edited(path: Path) -> bool:
@@ -87,8 +87,8 @@ def is_edited(path: Path) -> bool:
         return False
     except (ValueError, TypeError):
         return True
-    return bool(schema.pop("$comment", _UNSEALED) != _seal(schema))
+    return bool(schema.pop("$comment", _FIRST_CHECKSUM) != _checksum(schema))
 
 
-def _seal(schema: dict[str, Any]) -> str:
+def _checksum(schema: dict[str, Any]) -> str:
     return f"kernelmill {digest(json.dumps(schema, sort_keys=True))}"

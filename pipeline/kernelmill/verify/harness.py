@@ -66,7 +66,7 @@ class Harness:
 
     @property
     def budget(self) -> Budget:
-        """With a backward pass the oracle needs more of a GPU's memory, and the interpreter more time for products."""
+        """With a backward pass the oracle needs more of a GPU's memory, and the interpreter more time for matmuls."""
         budget = self.device.budget
         if not isinstance(self.spec, BackwardSpec):
             return budget

@@ -146,7 +146,7 @@ class Validation:
     def _judge(self, validator: Validator, case: Case, *, repeated: bool = True, **depth: bool) -> PassedCall | None:
         for each in case, *(other for other in plainer(case) if not self._harness.spec.objection(other)):
             refusals = len(self._refused)
-            passed = self._put(validator, each, repeated=repeated, **depth)
+            passed = self._put(validator, each, None, repeated=repeated, **depth)
             if len(self._refused) == refusals:
                 break
         else:
@@ -227,10 +227,8 @@ class Validation:
 
     def _judge_tall(self, case: Case) -> None:
         """With each choice of scalars. Few kernels get through it, and one that does not is not at fault."""
-        harness, variants = (
-            self._harness,
-            [variant for variant in other_paths(self._harness.spec, case) if not variant.layouts],
-        )
+        harness = self._harness
+        variants = [variant for variant in other_paths(harness.spec, case) if not variant.layouts]
         try:
             with harness.kernel(self._kernel) as worker:
                 for case in variants:
@@ -297,10 +295,12 @@ class Validation:
             op = self._harness.spec.op
             raise SpecError(f"{spec_path(op)}: zeros would pass every case, so the reference proves nothing")
         hollow = [
-            f"workload {at + 1}, which zeros would pass" for at, t in workloads.items() if t and t.zeros_would_pass
+            f"workload {at + 1}, which zeros would pass"
+            for at, call in workloads.items()
+            if call and call.zeros_would_pass
         ]
         slow = [f"{len(self._too_slow)} cases that are too slow here, such as {first}" for first in self._too_slow[:1]]
-        slow += [
+        unsuitable = [
             f"{len(self._unsuitable)} cases that the reference refuses, such as {first}"
             for first in self._unsuitable[:1]
         ]
@@ -321,6 +321,6 @@ class Validation:
                 self.passed_cases,
                 arithmetic,
             ),
-            not_covered=self._not_covered + hollow + slow,
+            not_covered=self._not_covered + hollow + slow + unsuitable,
             tolerance_used=round(max(passed.tolerance_used for passed in self._passed), 3),
         )

@@ -57,10 +57,8 @@ class DirectRun:
 
         validate.output.unlink(missing_ok=True)
         with ThreadPoolExecutor(1) as thread:
-            started, pending = (
-                time.monotonic(),
-                thread.submit(work_on, validate, self._engine.using(tick=tick), self._gpus),
-            )
+            started = time.monotonic()
+            pending = thread.submit(work_on, validate, self._engine.using(tick=tick), self._gpus)
 
             def finish() -> Done:
                 while not wait([pending], _TICK_S).done:

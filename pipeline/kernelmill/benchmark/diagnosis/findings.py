@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from kernelmill.benchmark.diagnosis import accesses, launches, passes, products, programs
+from kernelmill.benchmark.diagnosis import accesses, launches, matmuls, passes, programs
 from kernelmill.benchmark.diagnosis.observation import Observation, Symptom
 from kernelmill.records.summary import Finding
 
@@ -13,9 +13,9 @@ _LEAST_GAIN = 0.1
 _NEAR, _NEAR_A_LAUNCH = 0.9, 0.65  # the floor over the time; a launch's floor is that of a kernel that does nothing
 _NO_BOUND = 1.25  # a time so far under the floor shows that the floor is none
 # These hold for any block sizes and warps. The others do not apply to an autotuned kernel, whose winner is not known.
-_FOR_ANY_CONFIG = (products.missed_tensor_cores,)
+_FOR_ANY_CONFIG = (matmuls.missed_tensor_cores,)
 _FOR_THIS_CONFIG = (
-    accesses.uncoalesced, accesses.narrow, products.older_instruction, products.small_tiles, programs.too_few,
+    accesses.uncoalesced, accesses.narrow, matmuls.older_instruction, matmuls.small_tiles, programs.too_few,
     programs.last_wave, programs.alone,
 )  # fmt: skip
 
@@ -64,7 +64,7 @@ def _is_done(seen: Observation) -> bool:
     if seen.rival_us and seen.rival_us < near * seen.timing.median_us:
         return False
     # Float32's floor is the rate without the tensor cores.
-    is_plain = any(list(products.missed_tensor_cores(seen, kernel)) for kernel in seen.kernels)
+    is_plain = any(list(matmuls.missed_tensor_cores(seen, kernel)) for kernel in seen.kernels)
     return not (is_plain and seen.work and seen.work.bound == "arithmetic")
 
 

@@ -60,7 +60,7 @@ def _handed_on(own: list[Transfer]) -> Iterator[_Excess]:
 
 
 def _read_again(own: list[Transfer]) -> Iterator[_Excess]:
-    """What several programs share, as the tiles of a product do, is no pass: a cache serves it."""
+    """What several programs share, as the tiles of a matmul do, is no pass: a cache serves it."""
     size, by_sweep = own[0].tensor_bytes, dict[int, list[Transfer]]()
     if own[0].origin != "input" and any(transfer.kind != "load" for transfer in own):
         return

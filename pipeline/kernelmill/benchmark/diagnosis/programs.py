@@ -88,5 +88,5 @@ def _grid_line(kernel: CompiledKernel) -> int | None:
 
 def _largest_block_line(kernel: CompiledKernel) -> int | None:
     if kernel.products:
-        return max(kernel.products, key=lambda product: product.flops).line or kernel.line
+        return max(kernel.products, key=lambda matmul: matmul.flops).line or kernel.line
     return max(kernel.transfers, key=lambda transfer: transfer.block).line if kernel.transfers else kernel.line

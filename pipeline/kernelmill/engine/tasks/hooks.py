@@ -26,7 +26,7 @@ import triton.language as tl
 
 @triton.autotune([triton.Config({"ROWS": 16}), triton.Config({"ROWS": 32})], key=["M"])
 @triton.jit
-def product(a_ptr, b_ptr, c_ptr, M, ROWS: tl.constexpr):
+def matmul(a_ptr, b_ptr, c_ptr, M, ROWS: tl.constexpr):
     rows, lanes = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, 16)
     a = tl.load(a_ptr + rows * 16 + lanes, rows < M, other=0.0)
     b = tl.load(b_ptr + lanes[:, None] * 16 + lanes)
@@ -34,7 +34,7 @@ def product(a_ptr, b_ptr, c_ptr, M, ROWS: tl.constexpr):
 
 def solve(a, b):
     c = a.new_empty(a.shape)
-    product[lambda meta: (triton.cdiv(len(a), meta["ROWS"]),)](a, b, c, len(a))
+    matmul[lambda meta: (triton.cdiv(len(a), meta["ROWS"]),)](a, b, c, len(a))
     return c
 """
 _WRONG = _RIGHT.replace("tl.dot(a, b), rows < M", "tl.dot(a, b), rows <= M")

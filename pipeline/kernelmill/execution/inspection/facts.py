@@ -7,7 +7,7 @@ from typing import Any
 from kernelmill.execution.inspection.transfers import Flops
 from kernelmill.execution.inspection.walk import DOTS
 from kernelmill.records.listing import Listing
-from kernelmill.records.measurement import Access, Direction, Product
+from kernelmill.records.measurement import Access, Direction, Matmul
 
 _KINDS: dict[str, Direction] = {"ld": "load", "st": "store", "atom": "atomic", "red": "atomic"}
 _PLAIN = re.compile(r"(?<![\w.])(ld|st|atom|red)(\.\S*?)?\.global(\.\S+)")
@@ -35,14 +35,12 @@ def facts_in(listing: Listing, flops: Flops) -> dict[str, Any]:
     dots = dict.fromkeys(line for text, line in listing.stages.get("ttgir", []) if _DOT.search(text))
     # The compiler may give an instruction the line of a neighbour, and then any dot could be its own.
     astray = next((instruction for line, instruction in instruction_at.items() if line not in dots), None)
-    products = [
-        Product(line=line, instruction=instruction_at.get(line, astray), flops=flops[line, False]) for line in dots
+    matmuls = [
+        Matmul(line=line, instruction=instruction_at.get(line, astray), flops=flops[line, False]) for line in dots
     ]
-    products += [
-        Product(line=line, instruction=None, flops=n, by_hand=True) for (line, hand), n in flops.items() if hand
-    ]
+    matmuls += [Matmul(line=line, instruction=None, flops=n, by_hand=True) for (line, hand), n in flops.items() if hand]
     return {
         "accesses": [Access(kind=kind, bytes=size, line=line, count=n) for (kind, size, line), n in counts.items()],
-        "products": products,
+        "products": matmuls,
         "tma": any("cp.async.bulk.tensor" in text or "cp.reduce.async.bulk.tensor" in text for text, _ in ptx),
     }

@@ -14,7 +14,7 @@ from kernelmill.execution.inspection.walk import DOTS, TENSOR_SHIFT, CannotFollo
 from kernelmill.records.listing import Listing
 from kernelmill.records.measurement import Transfer
 
-Flops = Counter[tuple[int | None, bool]]  # by line, and whether the product is made by hand
+Flops = Counter[tuple[int | None, bool]]  # by line, and whether the matmul is made by hand
 Item = TypeVar("Item")
 
 _MOST_LAUNCHES, _MOST_PROGRAMS = 4, 8

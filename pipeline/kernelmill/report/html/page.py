@@ -20,7 +20,7 @@ _HERE = Path(__file__).parent
 
 
 def report_html(summary: Summary, results_by_op: Mapping[str, OpResults]) -> str:
-    """An op without a results has what the summary holds: no source, IR or kernel facts."""
+    """An op without results has what the summary holds: no source, IR or kernel facts."""
     without_paths = path_remover()
     packer = Packer(Layout(summary.device).packed_ir, without_paths)
     pages = templates_in(_HERE)

@@ -1,6 +1,6 @@
 """Keeps pictures/ true to the reports: a picture there is current, or it is gone.
 
-Each file ends with a seal, a hash of its data, of the code that drew it and of its own content. So it is known
+Each file ends with a checksum of its data, of the code that drew it and of its own content. So it is known
 without matplotlib whether it has to be drawn again, in a fresh clone too.
 """
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _OF_ALL = {"speedups": Speedups.of, "backward": Speedups.with_backward, "roofline": Roofline.of}
 _OF_AN_OP = {"workloads": Workloads.of, "backward": Workloads.with_backward, "progress": Progress.of}
-_SEAL = b"<!-- kernelmill "
+_CHECKSUM = b"<!-- kernelmill "
 _PUT_OFF = "the next `kernelmill run` draws it"
 _NO_LIBRARY = "matplotlib is not installed where the reports are rendered"
 
@@ -76,7 +76,7 @@ def _hang(layout: Layout, wanted: Mapping[Path, Picture | None], old: Iterable[P
     pictures = {path: picture for path, picture in wanted.items() if picture}
     current = {path for path, picture in pictures.items() if _is_current(path, picture)}
     for path in set(old) - current:
-        if path in pictures or (path.exists() and _SEAL in path.read_bytes()):  # else it is the user's own
+        if path in pictures or (path.exists() and _CHECKSUM in path.read_bytes()):  # else it is the user's own
             path.unlink(missing_ok=True)
     due = [path for path in pictures if path not in current]
     if not (due and draw):
@@ -86,7 +86,7 @@ def _hang(layout: Layout, wanted: Mapping[Path, Picture | None], old: Iterable[P
     except ImportError:
         return Gallery(layout, current, dict.fromkeys(due, _NO_LIBRARY))
     for path in due:
-        write_atomically(path, _sealed(svg_of(pictures[path].draw), pictures[path]))
+        write_atomically(path, _with_checksum(svg_of(pictures[path].draw), pictures[path]))
     return Gallery(layout, set(pictures), {})
 
 
@@ -95,11 +95,11 @@ def _is_current(path: Path, picture: Picture) -> bool:
         content = path.read_bytes()
     except FileNotFoundError:
         return False
-    return content == _sealed(content.rpartition(_SEAL)[0], picture)
+    return content == _with_checksum(content.rpartition(_CHECKSUM)[0], picture)
 
 
-def _sealed(svg: bytes, picture: Picture) -> bytes:
-    return svg + _SEAL + f"{digest(_code_key(), repr(picture), svg)} -->\n".encode()
+def _with_checksum(svg: bytes, picture: Picture) -> bytes:
+    return svg + _CHECKSUM + f"{digest(_code_key(), repr(picture), svg)} -->\n".encode()
 
 
 @cache

@@ -34,7 +34,7 @@ class Progress:
     steps: list[Step]
     baselines_us: dict[str, float]
     floor_us: float | None
-    has_doubts: bool
+    is_noisy: bool
 
     @classmethod
     def of(cls, name: str, op: OpSummary) -> Self | None:
@@ -88,7 +88,7 @@ class Progress:
             axes.annotate(words, place, (5, 5), textcoords="offset points", color=colours[at], weight="bold")
         remark = "Weighted geometric means; lower is faster. Orange: a baseline is faster. Thick line: the best so far."
         remark += "\nA cross: a version without a time." if untimed else ""
-        remark += "\nSome of these times are noisy: see the tables." if self.has_doubts else ""
+        remark += "\nSome of these times are noisy: see the tables." if self.is_noisy else ""
         heading(figure, f"{label(self.op)}: time of each version (us)", remark)
 
 

@@ -1,6 +1,6 @@
 """How near each workload's best version comes to what the GPU can deliver.
 
-Operations are counted for matrix products alone, unless a spec states them. Work with none has no place on the usual
+Operations are counted for matmuls alone, unless a spec states them. Work with none has no place on the usual
 roofline, so it gets a second one: bandwidth over size, under the roof of one launch and of a copy's rate.
 """
 
@@ -32,7 +32,7 @@ class Roofline:
     gb_per_s: float
     launch_us: float
     tflops: dict[str, float]  # by dtype
-    has_doubts: bool
+    is_noisy: bool
 
     @classmethod
     def of(cls, summary: Summary) -> Self | None:
@@ -50,9 +50,9 @@ class Roofline:
                     traffic.setdefault(name, []).append((entry.bytes / 1e6, entry.bytes / us / 1e3))
         if not (summary.ceilings and (arithmetic or traffic)):
             return None
-        ceilings, has_doubts = summary.ceilings, any(summary.ops[op].best_has_doubts for op in arithmetic | traffic)
+        ceilings, is_noisy = summary.ceilings, any(summary.ops[op].best_has_doubts for op in arithmetic | traffic)
         tflops = _roofs(ceilings, dtypes, arithmetic)
-        return cls(arithmetic, traffic, ceilings.bytes_per_s / 1e9, ceilings.launch_us, tflops, has_doubts)
+        return cls(arithmetic, traffic, ceilings.bytes_per_s / 1e9, ceilings.launch_us, tflops, is_noisy)
 
     def draw(self, figure: Figure) -> None:
         halves = [(self.arithmetic, self._frame_arithmetic), (self.traffic, self._frame_traffic)]
@@ -78,7 +78,7 @@ class Roofline:
                 columnspacing=0.6,
             )
         remark = "A mark for each workload's best version, by the least bytes it must move. Roofs are measured."
-        remark += "\nSome of these times are noisy: see the tables." if self.has_doubts else ""
+        remark += "\nSome of these times are noisy: see the tables." if self.is_noisy else ""
         heading(figure, "Roofline", remark)
 
     def _frame_arithmetic(self, axes: Axes) -> None:

@@ -15,7 +15,7 @@ from kernelmill.verify.cases.sizes import cost, fits, is_row_wise, outer_axes, r
 _SELDOM = 0.2  # of the cases
 _MOST_KERNELS = 3
 _FACTORS = (64, 16, 4, 2)
-_ROOM = 17  # a product's path for large tiles begins where the budget ends, but it has few programs
+_ROOM = 17  # a matmul's path for large tiles begins where the budget ends, but it has few programs
 
 
 def on_rare_paths(spec: Spec, reached: Sequence[tuple[Case, list[str]]], budget: Budget, seed: int) -> Iterator[Case]:
@@ -33,7 +33,7 @@ def on_rare_paths(spec: Spec, reached: Sequence[tuple[Case, list[str]]], budget:
 
 
 def _transposed(spec: Spec, cases: Sequence[Case]) -> Iterator[Case]:
-    """The longest along each axis. A product often has a branch for such operands, which one tile does not try."""
+    """The longest along each axis. A matmul often has a branch for such operands, which one tile does not try."""
     layouts = wherever_allowed(spec, "transposed")
     if layouts and not is_row_wise(spec):
         longest = (max(cases, key=lambda case, axis=axis: case.axes[axis]) for axis in spec.limits)  # type: ignore[misc]

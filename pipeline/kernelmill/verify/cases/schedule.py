@@ -99,7 +99,7 @@ def schedule(spec: Spec, budget: Budget, seed: int) -> Schedule:
     aligned = {axis: aligned_ladder(spec, axis) for axis in spec.limits}
     # Images need only their channels aligned, and 16 x 16 x 16 pixels are beyond the interpreter.
     aligned |= {axis: short_ladder(spec, axis) for axis in pixel_axes(spec)}
-    # Nor need their number be round: a product's path for a single row may be its fastest.
+    # Nor need their number be round: a matmul's path for a single row may be its fastest.
     ragged = aligned | {axis: awkward[axis] for axis in outer_axes(spec) if not pixel_axes(spec)}
     for ladders in [aligned, aligned, ragged] * (_ALIGNED_CASES // 3):
         drawn.append(around(spec, next(variations).model_copy(update={"layouts": {}}), {}, ladders, ordinary, rng))
@@ -196,7 +196,7 @@ def _telling(spec: Spec, budget: Budget, rng: random.Random) -> Iterator[Case | 
 
 
 def _viewed(spec: Spec, budget: Budget, rng: random.Random) -> Iterator[Case]:
-    """A product's first workload with each operand transposed, and with all sliced.
+    """A matmul's first workload with each operand transposed, and with all sliced.
 
     A fast path may read `weight.t()` in place, and chance seldom gives it that with its dtype and all its sizes.
     """
@@ -208,7 +208,7 @@ def _viewed(spec: Spec, budget: Budget, rng: random.Random) -> Iterator[Case]:
 
 
 def _single_rows(spec: Spec, budget: Budget, rng: random.Random) -> Iterator[Case]:
-    """A product of one row, as in decoding, with each other axis in turn as long as it can be while all are aligned."""
+    """A matmul of one row, as in decoding, with each other axis in turn as long as it can be while all are aligned."""
     outer, first = outer_axes(spec), spec.workload_cases[0]
     if is_row_wise(spec) or pixel_axes(spec) or not outer:
         return

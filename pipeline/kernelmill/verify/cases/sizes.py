@@ -19,7 +19,7 @@ _AWKWARD = (
 )  # fmt: skip
 _ALIGNED = (16, 48, 80, 144, 272, 512, 784, 1168, 2048, 4112)  # multiples of 16, but mostly not of a tile
 _FEW_ROWS = (2, 6, 12, 18, 30)  # small, and mostly whole steps of a stride of 2 or 3
-_TILE_ROWS = 16  # a product's programs take at least this many rows each
+_TILE_ROWS = 16  # a matmul's programs take at least this many rows each
 _TILE_COLUMNS = 64  # and with each step this many of another input's, as attention does of the keys
 
 

@@ -118,5 +118,5 @@ def _cut(reference: Reference, axis: str, case: Case, inputs: Inputs, pieces: in
 
 
 def _aligned(part: torch.Tensor) -> torch.Tensor:
-    """As the whole was: cuBLAS refuses the scales of a float8 product otherwise."""
+    """As the whole was: cuBLAS refuses the scales of a float8 matmul otherwise."""
     return part.clone() if part.data_ptr() % 16 else part

@@ -17,11 +17,11 @@ _LANES, _LONGEST_CHAIN = 32, 2**16  # the fewest that share a row's sum, and the
 
 @dataclass(frozen=True)
 class Hardware:
-    """What a kernel may do to a matrix product in one case."""
+    """What a kernel may do to a matmul in one case."""
 
     operands: torch.dtype | None = None  # computed operands are rounded to it
     tf32: bool = False
-    tf32_anywhere: bool = False  # the reference spells its products out, so any operand may be a product's
+    tf32_anywhere: bool = False  # the reference spells its matmuls out, so any operand may be a matmul's
     fp8_cores: bool = False
 
 
@@ -32,7 +32,7 @@ class Disturbance:
     Each step of arithmetic is off at random by `noise` times its size, as it is by 2^-24 in float32. Where a value is
     held in 16 bits, or the hardware needs it so, it is really rounded, and that error is multiplied by `gain`.
     A `dither` scales the value while it is rounded: the errors are then others, yet equal values still share theirs.
-    With `apart` a product's operands do not, as when a kernel has scaled each of their rows in its own way.
+    With `apart` a matmul's operands do not, as when a kernel has scaled each of their rows in its own way.
     With `flushes`, a step's result that is too small for a normal float32 becomes 0, as from a GPU's exponential.
     """
 
@@ -44,7 +44,7 @@ class Disturbance:
     apart: bool = False
     flushes: bool = False
     has_backward: bool = False
-    _products: dict[int, tuple[torch.Tensor, int]] = field(default_factory=dict)  # by size: the last one's terms
+    _matmuls: dict[int, tuple[torch.Tensor, int]] = field(default_factory=dict)  # by size: the last one's terms
     _generators: dict[torch.device, torch.Generator] = field(default_factory=dict)
 
     @property
@@ -52,7 +52,7 @@ class Disturbance:
         return self.gain > 0
 
     def operand(
-        self, held: torch.Tensor, dtype: torch.dtype, *, is_computed: bool, is_product: bool, is_exact: bool
+        self, held: torch.Tensor, dtype: torch.dtype, *, is_computed: bool, is_matmul: bool, is_exact: bool
     ) -> torch.Tensor:
         """An input is exact, but a kernel may scale it before it uses it, as `exp2(x * log2(e))` does."""
         if self.noise and not (is_computed or is_exact):
@@ -60,13 +60,13 @@ class Disturbance:
         if not self.gain:
             return held
         hardware = self.hardware
-        narrow = dtype if dtype.itemsize == 2 else hardware.operands if is_product else None
-        if narrow and is_computed and is_product and self.apart:
+        narrow = dtype if dtype.itemsize == 2 else hardware.operands if is_matmul else None
+        if narrow and is_computed and is_matmul and self.apart:
             dither = self._normal(held).remainder_(1).neg_().exp2_()
             return self._towards(held, (held * dither).to(narrow), dither)
         if narrow and is_computed:
             return self._towards(held, (held * self.dither).to(narrow))
-        if hardware.tf32 and (is_product or (hardware.tf32_anywhere and not is_exact)):
+        if hardware.tf32 and (is_matmul or (hardware.tf32_anywhere and not is_exact)):
             return self._towards(held, ((held * self.dither).view(torch.int64) & _TF32_BITS).view(torch.float64))
         return held
 
@@ -81,9 +81,9 @@ class Disturbance:
         return result.addcmul_(finite_sizes(result), self._normal(result), value=self.noise) if self.noise else result
 
     def result_of(self, call: Call) -> object:
-        is_on_fp8_cores = self.gain and self.hardware.fp8_cores and call.role == "product"
+        is_on_fp8_cores = self.gain and self.hardware.fp8_cores and call.role == "matmul"
         if self.has_backward and call.name in ("mm", "bmm") and (self.noise or self.gain):
-            self._note_product(call)
+            self._note_matmul(call)
         if not (self.noise or is_on_fp8_cores):
             return _flushed(call()) if self.flushes else call()
         extra = _extra_sizes(call) if self.noise else []
@@ -108,16 +108,16 @@ class Disturbance:
         A kernel takes each row's sum of weights times slopes from the saved result of that matmul instead, so the
         errors of the slopes do not cancel with those of the sum.
         """
-        if slopes.numel() not in self._products:
+        if slopes.numel() not in self._matmuls:
             return 0.0
-        sizes, terms = self._products[slopes.numel()]
+        sizes, terms = self._matmuls[slopes.numel()]
         rounding = torch.finfo(self.hardware.operands).eps / 2 / math.sqrt(terms) if self.hardware.operands else 0.0
         errors = (self.noise + self.gain * rounding) * sizes.reshape(slopes.shape) * self._normal(slopes)
         return weights * (weights * errors).sum(dim, keepdim=True)
 
-    def _note_product(self, call: Call) -> None:
+    def _note_matmul(self, call: Call) -> None:
         (sizes,) = _on_floats(call, finite_sizes)
-        self._products = dict(list(self._products.items())[-1:]) | {
+        self._matmuls = dict(list(self._matmuls.items())[-1:]) | {
             sizes.numel(): (sizes, max(call.args[0].shape[-1], 1))
         }
 
@@ -145,7 +145,7 @@ def _flushed(result: object) -> object:
 
 def _extra_sizes(call: Call) -> Sequence[torch.Tensor | float]:
     """Of the terms inside an operator, which may cancel in its first results."""
-    if call.role in ("product", "sum"):
+    if call.role in ("matmul", "sum"):
         return _on_floats(call, finite_sizes)[: None if call.name == "convolution_backward" else 1]
     if call.name == "gelu":  # x (1 + erf(x))
         return [finite_sizes(call.args[0])]
@@ -180,7 +180,7 @@ def _growth(call: Call, result: torch.Tensor) -> float:
         return _chain(math.prod(given[1].shape[1:]))
     if call.name == "convolution_backward":
         return _chain(given[0].numel() / given[0].shape[1])
-    if call.role == "product":
+    if call.role == "matmul":
         return _chain([tensor for tensor in given if tensor.is_floating_point()][-2].shape[-1])
     largest = max(given, key=torch.Tensor.numel)
     if largest.numel() != result.numel():

@@ -10,7 +10,7 @@ from torch._decomp import decomposition_table
 
 # move: each result is one of the operands, but for its sign. make: it reads no values.
 # round: a float that jumps. select: gives the places of values in some order. scatter: writes that may collide.
-Role = Literal["move", "make", "cast", "round", "select", "scatter", "product", "sum", "arithmetic"]
+Role = Literal["move", "make", "cast", "round", "select", "scatter", "matmul", "sum", "arithmetic"]
 
 _NAMES: dict[Role, str] = {
     "move": """
@@ -24,7 +24,7 @@ _NAMES: dict[Role, str] = {
     """,
     "cast": "_to_copy",
     "round": "ceil eq floor ge gt heaviside histc le lt ne round sgn sign trunc",
-    "product": "_grouped_mm addbmm addmm addmv baddbmm bmm convolution convolution_backward dot mm mv vdot",
+    "matmul": "_grouped_mm addbmm addmm addmv baddbmm bmm convolution convolution_backward dot mm mv vdot",
     "sum": """
         _adaptive_avg_pool2d _embedding_bag _embedding_bag_forward_only avg_pool2d avg_pool3d cumsum index_add mean
         nansum nll_loss_forward scatter_add sum trace
@@ -42,7 +42,7 @@ RUNNING_SUMS = {
     "scatter_add", "scatter_reduce", "index_put",
 }  # fmt: skip
 SCATTERS = {"index_copy", "index_put", "scatter"}
-FP8_PRODUCTS = {"_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"}
+FP8_MATMULS = {"_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"}
 
 
 @dataclass

@@ -38,7 +38,7 @@ from kernelmill.verify.oracle.widening import NeedsMemory, Widening
 Inputs = dict[str, Any]
 
 _HUGE_ELEMENTS = 2**29
-_PRODUCTS_OF_BOTH = 3  # each matmul of the forward pass has two in the backward pass
+_MATMULS_OF_BOTH = 3  # each matmul of the forward pass has two in the backward pass
 _SEED_STEP = 0x9E3779B1  # a generator on the CPU heeds only the low 32 bits of its seed
 
 
@@ -137,7 +137,7 @@ class Reference:
                 sdpa_kernel(SDPBackend.MATH),
                 run,
                 run.saving() if RECIPE in inputs else contextlib.nullcontext(),
-            ):  # spelt out, attention shows its products
+            ):  # spelt out, attention shows its matmuls
                 _, tensors = self._run(what, self._oracle or self._in_pieces or self.function, wide)
                 for at, wanted in enumerate(dtypes[: len(tensors)]):
                     tensors[at] = tensors[at].to(wanted) if is_float8(wanted) else tensors[at]
@@ -190,12 +190,12 @@ class Reference:
         found = tensors[returned - len(trained) : returned]
         written = _bytes_of({(each.untyped_storage()._cdata, each.storage_offset()): each for each in found}.values())
         backward = _bytes_of(_plain(inputs).values()) - read + again + written if trained else 0
-        products = _PRODUCTS_OF_BOTH if trained else 1
+        matmuls = _MATMULS_OF_BOTH if trained else 1
         return Outline(
             container,
             blanks[:returned],
             blanks[returned:],
-            flops=products * self._formula(self.spec.flops, case) if self.spec.flops else counter.get_total_flops(),
+            flops=matmuls * self._formula(self.spec.flops, case) if self.spec.flops else counter.get_total_flops(),
             least_bytes=forward + backward,
             asked=asked,
             operators=guarded.names,

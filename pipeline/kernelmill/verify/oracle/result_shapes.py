@@ -91,7 +91,7 @@ def _shape(spec: Spec, calls: Sequence[Call], shapes: list[list[int]]) -> list[s
         return None
     given = list(_given(spec, calls))
     for sizes in map(list, zip(*shapes, strict=True)):
-        if not (text := next((text for text, values in _workers(given, sizes) if values == sizes), None)):
+        if not (text := next((text for text, values in _candidates(given, sizes) if values == sizes), None)):
             return None
         found.append(text)
     return found
@@ -110,7 +110,7 @@ def _given(spec: Spec, calls: Sequence[Call]) -> Iterator[Term]:
         yield f"v[{at}].numel()", [call.inputs[name].numel() for call in calls]
 
 
-def _workers(given: list[Term], sizes: list[int]) -> Iterator[Term]:
+def _candidates(given: list[Term], sizes: list[int]) -> Iterator[Term]:
     """The simplest first."""
     yield from given
     yield str(sizes[0]), sizes[:1] * len(sizes)

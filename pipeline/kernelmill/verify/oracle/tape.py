@@ -156,7 +156,7 @@ def _rules(name: str, given: Arguments, masks: set[str]) -> dict[str, Rule]:
         shape = [1 if at in summed else size for at, size in enumerate(given["self"].shape)]
         return {"self": lambda region, marks: region.mark(marks.reshape(shape))}
     if name in ("mm", "bmm"):
-        return _product(given, masks)
+        return _matmul(given, masks)
     if "scaled_dot_product" in name and (biases := masks & {"attn_mask", "attn_bias"}):
         seen = (given[biases.pop()] != -torch.inf).any(-2).unsqueeze(-1)
         seen = seen.any(-3, keepdim=True) if seen.ndim > 2 else seen  # heads may share their keys
@@ -164,7 +164,7 @@ def _rules(name: str, given: Arguments, masks: set[str]) -> dict[str, Rule]:
     return {}
 
 
-def _product(given: Arguments, masks: set[str]) -> dict[str, Rule]:
+def _matmul(given: Arguments, masks: set[str]) -> dict[str, Rule]:
     """A row or a column is needed if a marked sum uses it, but not where the other factor is a mask's zeros."""
 
     def rule_for(other: str, outer: int) -> Rule:

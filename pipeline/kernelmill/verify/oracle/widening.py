@@ -71,8 +71,8 @@ class Wide(torch.Tensor):
 class Facts:
     """What a run has shown."""
 
-    has_products: bool = False
-    rounds: bool = False  # it goes on with a value that torch, or a product's hardware, has rounded to 16 bits
+    has_matmuls: bool = False
+    rounds: bool = False  # it goes on with a value that torch, or a matmul's hardware, has rounded to 16 bits
     overflows: bool = False  # it casts a value to an integer or a float8 that cannot hold it
     wraps: bool = False  # its integer arithmetic overflows
     decides_on_nan: bool = False  # an integer comes from a NaN, in a way that torch does not document
@@ -143,7 +143,7 @@ class Widening(TorchDispatchMode):
         role = call.role
         floats = [] if role == "make" else [t for t in call.tensors() if t.is_floating_point() or t.is_complex()]
         is_computed = any(_is_computed(self.held(tensor)) for tensor in floats)
-        is_exact = role not in ("product", "sum", "arithmetic") or call.name in _TO_INTEGERS
+        is_exact = role not in ("matmul", "sum", "arithmetic") or call.name in _TO_INTEGERS
         is_exact = is_exact or (not is_computed and self._is_on_integers(call, floats))
 
         def operand(tensor: torch.Tensor) -> torch.Tensor:
@@ -186,10 +186,10 @@ class Widening(TorchDispatchMode):
         return result
 
     def _used(self, call: Call, held: torch.Tensor, dtype: torch.dtype, *, is_exact: bool) -> torch.Tensor:
-        is_computed, is_product = _is_computed(held), call.role == "product"
-        self.facts.has_products |= is_product
-        self.facts.rounds |= is_computed and (dtype.itemsize == 2 or is_product)
-        return self.disturbance.operand(held, dtype, is_computed=is_computed, is_product=is_product, is_exact=is_exact)
+        is_computed, is_matmul = _is_computed(held), call.role == "matmul"
+        self.facts.has_matmuls |= is_matmul
+        self.facts.rounds |= is_computed and (dtype.itemsize == 2 or is_matmul)
+        return self.disturbance.operand(held, dtype, is_computed=is_computed, is_matmul=is_matmul, is_exact=is_exact)
 
     def _is_on_integers(self, call: Call, floats: list[torch.Tensor]) -> bool:
         """As when a zero point is added to values that have been rounded."""
@@ -293,7 +293,7 @@ def _dtype_of(call: Call) -> torch.dtype:
 def _in_float64(call: Call) -> Call:
     if call.get("half_to_float"):
         call.args[2] = False
-    if call.func._overloadname in ("dtype", "dtype_out") and call.role == "product":  # float64 has no such variant
+    if call.func._overloadname in ("dtype", "dtype_out") and call.role == "matmul":  # float64 has no such variant
         call = Call(call.func.overloadpacket.default, [a for a in call.args if not isinstance(a, torch.dtype)], {})
 
     def widened(value: Any) -> Any:

@@ -14,7 +14,7 @@ import torch
 from kernelmill.errors import SpecError
 from kernelmill.verify.oracle.decisions import Decisions, Selection
 from kernelmill.verify.oracle.disturbance import Disturbance, Hardware, finite_sizes
-from kernelmill.verify.oracle.operators import FP8_PRODUCTS, RUNNING_SUMS
+from kernelmill.verify.oracle.operators import FP8_MATMULS, RUNNING_SUMS
 from kernelmill.verify.oracle.outline import Outline
 from kernelmill.verify.oracle.reference import Inputs, Reference, is_float
 from kernelmill.verify.oracle.widening import Widening
@@ -99,8 +99,8 @@ class Allowance:
         return Hardware(
             operands=max(halves, key=lambda dtype: torch.finfo(dtype).eps, default=None),
             tf32=tf32,
-            tf32_anywhere=tf32 and not self.facts.has_products,
-            fp8_cores=has_fp8 and bool(self._outline.operators & FP8_PRODUCTS),
+            tf32_anywhere=tf32 and not self.facts.has_matmuls,
+            fp8_cores=has_fp8 and bool(self._outline.operators & FP8_MATMULS),
         )
 
     @property

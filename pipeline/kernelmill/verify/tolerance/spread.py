@@ -58,9 +58,8 @@ class Spread:
         self.add_overflows(result)
         error = (result - self._truth).nan_to_num_(nan=0.0, posinf=0.0, neginf=0.0)
         self._narrow = self._narrow.maximum(error.abs())
-        error /= self._narrow.maximum(self._rounding).clamp_(
-            min=torch.finfo(torch.float64).tiny
-        )  # as a bias is weighed
+        # As a bias is weighed.
+        error /= self._narrow.maximum(self._rounding).clamp_(min=torch.finfo(torch.float64).tiny)
         shared = self._truth.sign().mul_(error).nansum(-1, keepdim=True) / error.abs_().sum(-1, keepdim=True)
         self._shared_in_row = self._shared_in_row.fmax(shared.abs())
         self._shared_in_all = self._shared_in_all.fmax(shared.nanmean().abs())

@@ -88,9 +88,8 @@ class InterpreterDevice(Device):
         pass
 
     def host_kernels(self, timeout_s: float) -> None:
-        from kernelmill.execution.devices.interpreter import (
-            numerics,
-        )  # its ml_dtypes takes a second, which a judge can save
+        # Its ml_dtypes takes a second, which a judge can save.
+        from kernelmill.execution.devices.interpreter import numerics
 
         shortcuts.install()
         stand_in.install()

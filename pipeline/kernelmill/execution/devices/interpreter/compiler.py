@@ -20,7 +20,7 @@ from kernelmill.execution.devices.interpreter import stand_in
 from kernelmill.execution.devices.patching import Hook, around
 from kernelmill.records.measurement import Chip, CompiledKernel
 
-_PRODUCTS = {"_scaled_mm", "addmm", "baddbmm", "bmm", "convolution", "convolution_backward", "linear", "matmul", "mm"}
+_MATMULS = {"_scaled_mm", "addmm", "baddbmm", "bmm", "convolution", "convolution_backward", "linear", "matmul", "mm"}
 _TENSOR_MEMORY = 512  # columns, on Blackwell
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
@@ -33,7 +33,7 @@ class Launch:
     arguments: dict[str, Any]
 
 
-class _NoProducts(TorchDispatchMode):
+class _NoMatmuls(TorchDispatchMode):
     """A launcher may leave its matmuls to torch. At a workload's size they would take the CPU minutes, for nothing."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -41,7 +41,7 @@ class _NoProducts(TorchDispatchMode):
         if torch._library.custom_ops._maybe_get_opdef(func):  # its body may have some
             with self:
                 return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
-        if func.overloadpacket.__name__.removesuffix("_") not in _PRODUCTS:
+        if func.overloadpacket.__name__.removesuffix("_") not in _MATMULS:
             return func(*args, **kwargs)
         if func._schema.is_mutable:
             return kwargs.get("out", args[0])
@@ -75,7 +75,7 @@ class Compiler:
     def launches_of(self, call: Callable[[], object], *, has_values: bool = False) -> list[Launch]:
         self._launches = []
         try:
-            with contextlib.nullcontext() if has_values else _NoProducts():
+            with contextlib.nullcontext() if has_values else _NoMatmuls():
                 call()
         except triton.TritonError:
             raise

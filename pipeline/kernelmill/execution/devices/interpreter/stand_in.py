@@ -164,24 +164,24 @@ def install(capability: int = CAPABILITY) -> None:
     for name in "Stream", "stream", "current_stream", "CUDAGraph":
         setattr(torch.cuda, name, functools.partial(_refuse, name))
     around(DeviceContext, "__init__")(lambda original, mode, device: original(mode, _on_cpu(device)))  # it acts last
-    _add_wide_products()
+    _add_wide_matmuls()
     bridge_callbacks(_CpuForCuda)
     _CpuForCuda().__enter__()
 
 
 @functools.cache
-def _add_wide_products() -> torch.library.Library:
+def _add_wide_matmuls() -> torch.library.Library:
     """`torch.mm(a, b, out_dtype=torch.float32)` and its like, which torch has only for a GPU."""
     library = torch.library.Library("aten", "IMPL")
 
-    def product(name: str, *args: Any, out: torch.Tensor | None = None, **factors: Any) -> Any:
+    def matmul(name: str, *args: Any, out: torch.Tensor | None = None, **factors: Any) -> Any:
         *operands, dtype = args
         result = getattr(torch, name)(*(operand.to(dtype) for operand in operands), **factors)
         return result if out is None else out.resize_(result.shape).copy_(result)
 
     for name, overload in itertools.product(("mm", "addmm", "bmm", "baddbmm"), ("dtype", "dtype_out")):
         if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}.{overload}", "CPU"):
-            library.impl(f"{name}.{overload}", functools.partial(product, name), "CPU")
+            library.impl(f"{name}.{overload}", functools.partial(matmul, name), "CPU")
     return library
 
 
