@@ -171,6 +171,141 @@ def test_a_launcher_that_depends_on_more_than_the_signature_is_called_every_time
     run(library, device, script)
 
 
+TRAINING = """
+    from torch.utils.checkpoint import checkpoint
+
+    def gradients(function, inputs, loss=lambda y: (y * y.detach().cos()).sum(), **named):
+        own = [x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x for x in inputs]
+        trained = [x for x in own if torch.is_tensor(x) and x.requires_grad]
+        return torch.autograd.grad(loss(function(*own)), trained, materialize_grads=True, **named)
+
+    def trains(op, reference, *inputs, times=3, **named):
+        for _ in range(times):
+            found, wanted = (gradients(each, inputs, **named) for each in (op, reference))
+            torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-3)
+
+    def trained(*shape):
+        return normal(*shape).requires_grad_()
+"""
+
+
+@DEVICES
+def test_a_known_call_with_gradients_skips_both_launchers_and_every_change_is_noticed(library, device):
+    script = """
+    import gc, weakref
+    x, weight = trained(2, 3, 16), trained(16)
+    winners.rms_norm(x, weight, 1e-3)
+    calls = launcher_calls(winners.rms_norm)
+    function = next(m for name, m in sys.modules.items() if name.startswith("winners._ops.rms_norm.v")).RMSNorm
+    function.backward = staticmethod(lambda *a, backward=function.backward: calls.append(1) or backward(*a))
+    trains(winners.rms_norm, rms_norm, x, weight, 1e-3)
+    calls.clear()
+    trains(winners.rms_norm, rms_norm, trained(2, 3, 16), trained(16), 1e-3, times=1)
+    assert not calls
+
+    upstream = normal(200)
+    losses = [
+        torch.sum,
+        lambda y: y.permute(2, 0, 1).flatten() @ upstream[:96],
+        lambda y: torch.cat([upstream[:1], y.flatten()]) @ upstream[:97],
+        lambda y: y.mul_(2).relu_().sum(),
+    ]
+    for loss in losses:
+        trains(winners.rms_norm, rms_norm, x, weight, 1e-3, loss=loss, times=2)
+    for inputs in (x.detach(), weight), (x, weight.detach()), (x.mT.contiguous().mT, weight), (x[:1], weight):
+        trains(winners.rms_norm, rms_norm, *inputs, 1e-3)
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.t().contiguous(), torch.t):
+        trains(winners.rms_norm, rms_norm, x[0], weight, 1e-3)
+    for reentrant in False, True:  # the first forward pass is no replay, and its recomputation may be one
+        winners.use("kernels")
+        twice = lambda x, weight, norm=rms_norm: norm(norm(x, weight, 1e-3), weight, 1e-3)
+        checkpoint(twice, x, weight, winners.rms_norm, use_reentrant=reentrant).sum().backward()
+        torch.testing.assert_close(weight.grad, gradients(twice, [x, weight], torch.sum)[1], rtol=1e-3, atol=1e-3)
+        weight.grad = None
+
+    changed = x * 1
+    y = winners.rms_norm(changed, weight, 1e-3)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x, retain_graph=True) for _ in range(2)))
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        torch.autograd.grad(y.sum(), x, create_graph=True)
+    changed.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+    trains(winners.softmax, torch.softmax, x, -1)
+    y = winners.softmax(x, -1)  # which saves its result
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.mul_(2).sum().backward()
+    y = weakref.ref(winners.softmax(x, -1).untyped_storage())
+    gc.collect()
+    assert y() is None
+
+    if device == "cpu":  # Triton's own interpreter has no early launches
+        torch.cuda.get_device_capability = lambda _: (8, 0)
+    add_rms_norm = lambda x, residual, weight, eps: (rms_norm(x + residual, weight, eps), x + residual)
+    for loss in (lambda y: (y[0] * y[1]).sum()), (lambda y: y[1].sin().sum()):
+        trains(winners.add_rms_norm, add_rms_norm, x, trained(2, 3, 16), weight, 1e-3, loss=loss)
+    with torch.autocast(device, torch.float16):
+        trains(winners.gelu, F.gelu, x)
+    """
+    run(library, device, TRAINING + script)
+
+
+@DEVICES
+def test_an_autograd_function_with_state_of_its_own_is_called_every_time(library, device):
+    script = """
+    x = trained(64)
+    winners.gelu(x)
+    module = next(module for name, module in sys.modules.items() if name.startswith("winners._ops.gelu.v"))
+    plain = module.GELU
+
+    def slope(x, dy):
+        return plain.backward(types.SimpleNamespace(saved_tensors=[x], is_tanh=False), dy)
+
+    class HoldsItsInput(plain):
+        forward = staticmethod(lambda ctx, x, how: setattr(ctx, "x", x) or module.forward(x, how))
+        backward = staticmethod(lambda ctx, dy: slope(ctx.x, dy))
+
+    class Remembers(plain):
+        @staticmethod
+        def backward(ctx, dy):
+            if not hasattr(ctx, "x"):
+                ctx.x = ctx.saved_tensors[0].clone()
+            return slope(ctx.x, dy)
+
+    class ReadsAnAddress(plain):
+        backward = staticmethod(lambda ctx, dy: plain.backward(ctx, dy if dy.data_ptr() % 256 else dy))
+
+    class UsesTorch(plain):
+        backward = staticmethod(lambda ctx, dy: plain.backward(ctx, dy * 1))
+
+    for module.GELU in HoldsItsInput, Remembers, ReadsAnAddress, UsesTorch, plain:
+        calls = launcher_calls(winners.gelu)
+        trains(winners.gelu, F.gelu, x)
+        calls.clear()
+        trains(winners.gelu, F.gelu, trained(64))
+        assert len(calls) == (0 if module.GELU is plain else 3), module.GELU
+    """
+    run(library, device, TRAINING + script)
+
+
+@pytest.mark.gpu
+def test_a_training_step_can_be_captured_after_it_has_run_on_other_streams(library):
+    script = """
+    x, weight, side, graph = trained(64, 512), trained(512), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    trains(winners.rms_norm, rms_norm, x, weight, 1e-3)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        trains(winners.rms_norm, rms_norm, x, weight, 1e-3)
+    with torch.cuda.graph(graph):
+        found = gradients(winners.rms_norm, [x, weight, 1e-3])
+    x.data.normal_()
+    graph.replay()
+    torch.testing.assert_close(found, gradients(rms_norm, [x, weight, 1e-3]), rtol=1e-3, atol=1e-3)
+    """
+    run(library, "cuda", TRAINING + script)
+
+
 @pytest.mark.gpu
 def test_a_replay_follows_the_stream_and_the_device_and_can_be_captured(library):
     script = """

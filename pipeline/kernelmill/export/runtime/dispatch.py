@@ -22,10 +22,10 @@ from kernelmill.export.runtime.arguments import listed, tensors_in
 from kernelmill.export.runtime.autocast import Autocast, autocast_dtype
 from kernelmill.export.runtime.choice import Choice, Chooser, demands_kernels
 from kernelmill.export.runtime.floats import Boxed
+from kernelmill.export.runtime.layouts import Layouts
 from kernelmill.export.runtime.leading import Folding, Leading
 from kernelmill.export.runtime.limits import Limits, ScalarRule, TensorRule
 from kernelmill.export.runtime.opaque import Opaque
-from kernelmill.export.runtime.overlap import share_storage
 from kernelmill.export.runtime.regions import Regions
 from kernelmill.export.runtime.routes import Route
 from kernelmill.export.runtime.seeds import differentiate_mask, keeping_generators
@@ -78,6 +78,7 @@ class Operator:
         package, _, name = self.module.split(".")
         self._floats, self.counts = self.limits.floats(), counts_of(name)
         self.is_random = self.seeds_torch or self.needs_torchs_numbers
+        self._layouts = Layouts(self.limits.inputs, self.seeds_torch)
         self.chooser = Chooser(
             self.module,
             self.limits,
@@ -106,7 +107,7 @@ class Operator:
             self._opaque = Opaque(self._library, name, self.schema, self._on_copies, self._outline_on_copies)
         if self.training_routes:
             run, outline = (lambda *v: listed(self._with_gradients(v))), (lambda *v: listed(self._outline(*v)))
-            self._trained = Trained(self._library, name, self.schema, run, outline, self._blank_like)
+            self._trained = Trained(self._library, name, self.schema, run, outline, self._layouts.blank_like)
         rules = enumerate(self.limits.inputs)
         following = [at for at, rule in rules if isinstance(rule, TensorRule) and not rule.dtype]
         self._autocast = Autocast(self._by_reference, following)
@@ -121,7 +122,7 @@ class Operator:
         cast, why = (flat, None) if self.is_mask else self._for_a_kernel(flat)
         if why:
             return Plan(Choice(f"torch: {why}"), self.by_torch, folding, is_training, shows_steps=True)
-        cast = self._in_one_layout(cast)
+        cast = self._layouts.for_seed(cast)
         choice = self.chooser.choose(cast, is_training)
         either = {self.chooser.choose(cast, is_training, in_graph).words for in_graph in (False, True)}
         dtypes = [each.dtype if each is not own else None for each, own in zip(cast, flat, strict=True)]
@@ -134,7 +135,7 @@ class Operator:
         values = self._as_meant(given)
         folding = plan.folding if plan.folding and not plan.folding.rule.is_references else None
         found = self.by_torch(*(folding.flat(values) if folding else values))
-        result = found if plan.shows_steps else _map(found, functools.partial(self._as_promised, values))
+        result = found if plan.shows_steps else _map(found, functools.partial(self._layouts.as_promised, values))
         is_untouched = all(map(operator.is_, listed(found), listed(result))) and not self.returned_inputs
         return folding.restored(result) if folding else result, is_untouched and not folding
 
@@ -202,13 +203,13 @@ class Operator:
             return self._traced_torch(values)
         if is_traced and (self.seeds_torch or not self.is_traceable):
             return self._by_opaque_torch(values)
-        return self.by_torch(*self._in_one_layout(values))
+        return self.by_torch(*self._layouts.for_seed(values))
 
     def _traced_torch(self, values: Sequence[Any]) -> Any:
         """The compiler can then fuse its steps. A reference may be stricter without values than with them."""
         if self.is_traceable and not (self.seeds_torch or self.limits.changed(values)):
             with contextlib.suppress(Exception):
-                return _map(self.by_torch(*values), lambda result: self._blank_like(result).copy_(result))
+                return _map(self.by_torch(*values), lambda result: self._layouts.blank_like(result).copy_(result))
         return self._unseen(values)
 
     def _serve(
@@ -280,7 +281,7 @@ class Operator:
             return self.by_torch(*values)
         if not (_has_tangent(x) or torch._C._are_functorch_transforms_active()):
             if not is_fake(x):
-                self._count("kernel" if self.chooser.choose(self._in_one_layout(values)).kernel else "torch", values)
+                self._count("kernel" if self.chooser.choose(self._layouts.for_seed(values)).kernel else "torch", values)
             return self._unseen(values)
         with torch._C._DisableFuncTorch():  # neither can use the operator's own backward
             ones = torch.ones(x.shape, dtype=x.dtype, device=x.device)
@@ -297,37 +298,37 @@ class Operator:
 
     def _on_copies(self, *values: Any) -> list[torch.Tensor]:
         """The reference's results, then what it has made of the inputs that it changes."""
-        own = self._in_one_layout(self._copying(values))
+        own = self._layouts.for_seed(self._copying(values))
         return [
-            self._blank_like(each).copy_(each) for each in (*listed(self.by_torch(*own)), *self.limits.changed(own))
+            self._layouts.blank_like(each).copy_(each)
+            for each in (*listed(self.by_torch(*own)), *self.limits.changed(own))
         ]
 
     def _outline_on_copies(self, *values: Any) -> list[torch.Tensor]:
-        return [*listed(self._outline(*values)), *map(self._blank_like, self.limits.changed(values))]
+        return [*listed(self._outline(*values)), *map(self._layouts.blank_like, self.limits.changed(values))]
 
     def _inner(self, *given: Any) -> Any:
-        values = self._in_one_layout(given)
+        values = self._layouts.for_seed(given)
         return self._run(self.chooser.choose(values), values, given)
 
     def _run(self, choice: Choice, values: Sequence[Any], given: Sequence[Any]) -> Any:
         device = tensors_in(values)[0].device
         if not choice.kernel:
             self.chooser.allow_torch(choice.words)
-            return _map(self.by_torch(*values), functools.partial(self._as_promised, given))
+            return _map(self.by_torch(*values), functools.partial(self._layouts.as_promised, given))
         rules = self.limits.inputs
         exact = [(choice.scalars or {}).get(rule.name, value) for rule, value in zip(rules, values, strict=True)]
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            for at, low, high, markers in choice.index_ranges:
+            if choice.index_ranges:
                 from kernelmill.export.runtime.indices import check_indices  # it needs Triton, which a Mac lacks
 
-                if values[at] is not None:
-                    check_indices(rules[at].name, values[at], low, high, markers)
+                check_indices(choice.index_ranges, [rule.name for rule in rules], values)
             if choice.keeps_scratch:
                 with in_turn(device) as results:
                     results += listed(result := self._apply(choice.kernel, exact))
             else:
                 result = self._apply(choice.kernel, exact)
-            result = _map(self._new_among(result), functools.partial(self._as_promised, given))
+            result = _map(self._new_among(result), functools.partial(self._layouts.as_promised, given))
         for tensor in self.limits.changed(values):  # so that autograd refuses to use what it has saved of it
             if not tensor.is_inference():
                 torch.autograd.graph.increment_version(tensor)
@@ -337,14 +338,14 @@ class Operator:
         """Blanks like the results. The reference knows best, but it may read values, or be stricter without them."""
         if self.is_traceable:
             try:
-                return _map(self.by_torch(*self._with_any_seed(values)), self._blank_like)
+                return _map(self.by_torch(*self._with_any_seed(values)), self._layouts.blank_like)
             except Exception:
                 if self.results(values) is None:
                     raise
         if (results := self.results(values)) is None:
-            return _map(self.by_torch(*values), self._blank_like)
+            return _map(self.by_torch(*values), self._layouts.blank_like)
         first = tensors_in(values)[0]
-        return self._packed([self._blank_like(first.new_empty(shape, dtype=dtype)) for shape, dtype in results])
+        return self._packed([self._layouts.blank_like(first.new_empty(shape, dtype=dtype)) for shape, dtype in results])
 
     def _with_any_seed(self, values: Sequence[Any]) -> Sequence[Any]:
         """Or torch.compile would compile again for each seed. A small range may be a size, and stays."""
@@ -352,19 +353,6 @@ class Operator:
         ranges = [each if isinstance(each, range) else None for each in allowed]
         is_seed = [self.seeds_torch and each and each[-1] >= _FEWEST_SEEDS for each in ranges]
         return [each[0] if each and seed else value for each, seed, value in zip(ranges, is_seed, values, strict=True)]
-
-    def _in_one_layout(self, values: Sequence[Any]) -> Sequence[Any]:
-        """Which element gets which random number may depend on the strides, and on the alignment."""
-        if not self.seeds_torch:
-            return values
-
-        def laid_out(rule: TensorRule | ScalarRule, value: Any) -> Any:
-            if not isinstance(rule, TensorRule) or rule.mutated or value is None or value.layout != torch.strided:
-                return value
-            is_dense = value.permute(self._order_for(value.ndim)).is_contiguous() and not value.storage_offset()
-            return value if is_dense else self._blank_like(value).copy_(value)
-
-        return list(map(laid_out, self.limits.inputs, values))
 
     def _copying(self, values: Sequence[Any]) -> list[Any]:
         changed = list(map(id, self.limits.changed(values)))
@@ -383,21 +371,6 @@ class Operator:
         given = {rule.name: value for rule, value in zip(self.limits.inputs, values, strict=True)}
         named = {name: given.pop(name) for name in self.keywords}
         return list(given.values()), named
-
-    def _order_for(self, rank: int) -> list[int]:
-        """torch.compile has to know a result's strides beforehand, whereas a kernel may return any."""
-        rules = [rule for rule in self.limits.inputs if not isinstance(rule, ScalarRule) and len(rule.shape) == rank]
-        return list((rules and rules[0].order) or range(rank))
-
-    def _blank_like(self, tensor: torch.Tensor) -> torch.Tensor:
-        order = self._order_for(tensor.ndim)
-        return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
-
-    def _as_promised(self, values: Sequence[Any], result: torch.Tensor) -> torch.Tensor:
-        is_dense = not result.storage_offset() and result.permute(self._order_for(result.ndim)).is_contiguous()
-        if is_dense and not any(share_storage(result, tensor) for tensor in tensors_in(values)):
-            return result
-        return self._blank_like(result).copy_(result)
 
 
 def _needs_gradients(values: Sequence[Any]) -> bool:

@@ -69,6 +69,7 @@ class Recording:
     arguments: dict[int, View]
     steps: list[Step] = field(default_factory=list)
     result: Any = None
+    keeps_tensors: bool = field(default=False, compare=False)  # after it has returned, as with `ctx.x = x`
 
 
 def record(launcher: Callable[..., Any], values: Sequence[Any]) -> Recording | None:
@@ -78,7 +79,7 @@ def record(launcher: Callable[..., Any], values: Sequence[Any]) -> Recording | N
             first, second = (_Recorder(values).run(launcher) for _ in range(2))
     except (_Unrepeatable, Exception):  # a call of the launcher itself will say what is wrong, if anything is
         return None
-    return first if first == second else None
+    return second if first == second else None
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
@@ -136,6 +137,8 @@ class _Recorder(TorchDispatchMode):
             for (owner, name, _), original in zip(hooks, originals, strict=True):
                 setattr(owner, name, original)
         self._recording.result = self._noted(result)
+        del result, self._values, self._like
+        self._recording.keeps_tensors = bool(self._buffers)
         return self._recording
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -39,7 +39,7 @@ class Replay:
             for step in steps:
                 lines.append(self._line(step))
                 lines += [f"del t{buffer}" for buffer, last in last_use.items() if last is step and buffer not in kept]
-            lines.append(f"return {self._text(self._recording.result)}")
+            lines.append(f"return {self._text(self._recording.result, is_returned=True)}")
         except TypeError:
             return False
         source.lines += lines
@@ -65,9 +65,11 @@ class Replay:
         call = f"{name(step.function)}{'.run' * ('grid' in step.kwargs)}({given})"
         return f"t{step.result.buffer} = {call}" if step.result else call
 
-    def _text(self, value: Any, *, as_address: bool = False) -> str:
+    def _text(self, value: Any, *, as_address: bool = False, is_returned: bool = False) -> str:
+        """What is returned is no view to autograd, which would forbid a change in place or make a reference cycle."""
         if isinstance(value, tuple):
-            return f"({''.join(self._text(each, as_address=as_address) + ', ' for each in value)})"
+            texts = (self._text(each, as_address=as_address, is_returned=is_returned) for each in value)
+            return f"({''.join(text + ', ' for text in texts)})"
         if isinstance(value, Descriptor):
             return f"{self._source.name(_based_on)}({self._source.name(value.blank)}, {self._text(value.base)})"
         if not isinstance(value, View):
@@ -80,7 +82,7 @@ class Replay:
         if value == self._buffers[value.buffer]:
             return buffer
         offset = f"{buffer}.storage_offset() + {value.offset // value.dtype.itemsize}"
-        return f"{buffer}.as_strided({value.shape}, {value.strides}, {offset})"
+        return f"{buffer}.as_strided({value.shape}, {value.strides}, {offset})" + ".detach()" * is_returned
 
 
 def _based_on(blank: Any, base: torch.Tensor) -> Any:
