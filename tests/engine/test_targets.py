@@ -76,7 +76,7 @@ def test_diff_shows_figures_facts_source_and_compiled_code(compiled, monkeypatch
     monkeypatch.setenv("COLUMNS", "160")
     assert main(["diff", "add", "v1", "v2.py", "--ir", "ttir", *CONFIG]) == 0
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert "N=32 float32 1.00x the least traffic 1.00x the least traffic 1.00x" in lines and "warps 4 8" in lines
+    assert "N=32 float32 1.00x the minimum traffic 1.00x the minimum traffic 1.00x" in lines and "warps 4 8" in lines
     assert "11 tl.store(out_ptr + offs, x + y, offs < n) | 11 tl.store(out_ptr + offs, x - -y, offs < n)" in lines
     changed = [line for line in lines[lines.index("+++ v2") + 1 :] if line.startswith(("+", "-"))]
     assert any("arith.addf" in line for line in changed) and not any("tt.load" in line for line in changed)

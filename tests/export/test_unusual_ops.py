@@ -67,6 +67,8 @@ KEYS_REFERENCE = """\
 def reference(x, y, lengths, target, gain, bias):
     return (lengths + target).to(x.dtype) * gain, x.mul_(gain).add_(y if bias is None else y + bias)
 """
+SCALED = edited(ADD_SPEC, "y: {shape: [N]}", "y: {shape: [N]}\n  factors: {value: [2, 3]}")
+SCALED_REFERENCE = "def reference(x, y, factors):\n    return x * factors[0] + y * factors[1]\n"
 CONFIG = [f"device={INTERPRETER}", "container=off"]
 
 
@@ -76,6 +78,7 @@ def folder(tmp_path_factory):
     workspace.add("append", APPEND, {"v1": ADD}, APPEND_REFERENCE).add("noise", NOISE, {"v1": ADD}, NOISE_REFERENCE)
     workspace.add("add", edited(ADD_SPEC, "3000", "16777216"), {"v1": KEEPS_SCRATCH})
     workspace.add("keys", KEYS, {"v1": ADD}, KEYS_REFERENCE)
+    workspace.add("scaled", edited(SCALED, "op: add", "op: scaled"), {"v1": ADD}, SCALED_REFERENCE)
     for op in "sum", "softmax", "rms_norm", "matmul":
         shutil.copytree(SPECS / op, workspace.root / "specs" / op)
     with contextlib.chdir(workspace.root):
@@ -109,6 +112,16 @@ def test_a_reference_that_reads_values_compiles_and_a_seeded_one_keeps_its_seed(
             found = way(x)
             found.sum().backward()
             assert found.equal(wanted) and x.grad.equal(wanted)
+    """
+    run_without_kernelmill(folder, script)
+
+
+def test_a_tuple_stands_for_a_list_of_the_spec(folder):
+    script = """
+        import torch, winners
+        winners.use("kernels")
+        x = torch.ones(8)
+        assert [winners.explain(winners.scaled, x, x, factors) for factors in ((2, 3), [2, 3])] == ["v1", "v1"]
     """
     run_without_kernelmill(folder, script)
 

@@ -59,7 +59,7 @@ def test_a_quiet_night_does_all_again_with_new_seeds_and_says_nothing(workspace)
 def test_a_slower_and_a_wrong_kernel_are_reported_and_pruning_keeps_the_history(workspace, monkeypatch, capsys):
     done = scheduled(workspace.add("add", ADD_SPEC, {"v1": SLOWER, "v2": WRONG}))
     assert done.returncode == 3, done.stdout
-    assert "Slower: add v1: N=3000 float32: 1.00x -> 1.67x the least traffic" in done.stdout
+    assert "Slower: add v1: N=3000 float32: 1.00x -> 1.67x the minimum traffic" in done.stdout
     assert "Newly wrong: add v2: wrong." in done.stdout and done.stdout.count(": the kernel.") == 2
     assert all(heading in workspace.report("nightly.md") for heading in ("## Slower", "## Newly wrong"))
 

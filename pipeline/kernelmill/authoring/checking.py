@@ -124,7 +124,7 @@ def next_step(name: str, op: OpSummary) -> str:
     if op.state == "evaluation":
         return f"{run} judges what is pending"
     if op.state == "end":
-        return f"nothing is owed: the best is {wording.best(op)}"
+        return f"it is finished: the best is {wording.best(op)}"
     return f"it {op.missing}: save a kernel in specs/{name}/ and `kernelmill check` it"
 
 
@@ -143,11 +143,11 @@ def _advice(findings: list[Finding], figures: list[Figures], weights: list[float
     explained = {index for finding in findings for index in finding.workloads}
     stake, index = max(((stake, index) for index, stake in stakes.items() if index not in explained), default=(0, 0))
     if stake > sum(max(stakes.get(shown, 0), 0) for shown in (flaw.workloads if flaw else [])):
-        return f"Try: work on {figures[index].workload}, which has the most to gain. No rule says why.", "tuning"
+        return f"Try: work on {figures[index].workload}, which has the most to gain. The cause is unknown.", "tuning"
     if flaw:
         return _fix(flaw.topic), flaw.topic
     if findings and explained == stakes.keys():
         return knowledge.fix(AT_THE_FLOOR), AT_THE_FLOOR
     if any(entry.us for entry in figures):
-        return "No rule finds a flaw, and the floor does not say what is left to gain.", "tuning"
-    return "No rule finds a flaw, so only a GPU can tell it from others like it.", None
+        return "No known flaw was found, and the floor does not show how much is left to gain.", "tuning"
+    return "No known flaw was found. Only a GPU can show whether it is faster than similar versions.", None

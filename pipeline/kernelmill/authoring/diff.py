@@ -119,7 +119,7 @@ def _code(version: VersionResults, workload: int, stage: Stage) -> list[str]:
 def _cost(figures: Figures) -> str:
     if figures.us:
         return f"{micros(figures.us)} us{figures.caveats}"
-    return f"{figures.traffic:.2f}x the least traffic" if figures.traffic else "-"
+    return f"{figures.traffic:.2f}x the minimum traffic" if figures.traffic else "-"
 
 
 def _side_by_side(left: list[str], right: list[str], *, width: int) -> Iterator[str]:

@@ -27,7 +27,9 @@ class Figures(Model):
     @property
     def in_words(self) -> str:
         if self.us is None:
-            return f"{self.workload}: " + (f"{self.traffic:.2f}x the least traffic" if self.traffic else "not measured")
+            return f"{self.workload}: " + (
+                f"{self.traffic:.2f}x the minimum traffic" if self.traffic else "not measured"
+            )
         floor = [f"{self.floor_us / self.us:.0%} of the {self.bound} floor"] if self.floor_us else []
         peers = [f"{wording.factor(ratio)} {name}" for name, ratio in self.speedups.items()]
         peak = [f"{wording.memory(self.peak_bytes)} at the peak"] if self.peak_bytes else []

@@ -111,7 +111,7 @@ def _verdict_change(name: str, before: VersionNight | None, after: VersionNight,
 
 def _cost_change(name: str, workload: str, mark: Mark, new: Mark) -> Change:
     before, after, gpu = mark.figure.value, new.figure.value, new.figure.card
-    costs = f"{micros(before)} -> {micros(after)} us" if gpu else f"{before:.2f}x -> {after:.2f}x the least traffic"
+    costs = f"{micros(before)} -> {micros(after)} us" if gpu else f"{before:.2f}x -> {after:.2f}x the minimum traffic"
     # A time has a GPU of its own: it may have been taken again on another than the verdict's.
     causes = _causes(mark.circumstances | {"card": mark.figure.card or ""}, new.circumstances | {"card": gpu or ""})
     return Change(

@@ -150,7 +150,7 @@ def _export(args: Namespace) -> Outcome:
         for op, why in by_torch.items()
     ]
     lines += [f"Left out {op}: {why}" for op, why in left_out.items()]
-    if noisy := [op for op, selection in package.ops.items() if selection.has_doubts]:
+    if noisy := [op for op, selection in package.ops.items() if selection.is_noisy]:
         lines.append(f"Warning: the timing of {', '.join(noisy)} was noisy, so the ranking may change.")
     if done.platform and done.platform.kind != "cuda":
         lines.append(f'These kernels have not run on a GPU, so calls go to torch until {package.name}.use("kernels").')

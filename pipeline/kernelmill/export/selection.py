@@ -33,7 +33,7 @@ class Selection:
     training_routes: list[Route]  # for calls that need gradients
     kernels: dict[str, VersionResults]  # by module
     most_elements: int  # in one input
-    has_doubts: bool = False  # in any of the op's times: a loser may have lost by one
+    is_noisy: bool = False  # in any of the op's times: a loser may have lost by one
     regions: Mapping[tuple[bool, bool], Regions] = field(default_factory=dict)  # by training, and in a CUDA graph
 
     @property
@@ -113,7 +113,7 @@ def select_from(results: OpResults, study: Callable[[SpecRecord], Behaviour], *,
         most = min(
             [most, *(size - 1 for size, entry in zip(sizes, own.workloads, strict=False) if entry in own.unranked)]
         )
-    return Selection(results, tried.returns, behaviour, routes, training, kernels, most, summary.has_doubts)
+    return Selection(results, tried.returns, behaviour, routes, training, kernels, most, summary.is_noisy)
 
 
 def _routes(results: OpResults, modules: dict[str, str], may_serve: Callable[[VersionResults], bool]) -> list[Route]:

@@ -15,20 +15,20 @@ class Reading:
 
     @tool()
     def get_overview(self) -> str:
-        """How the work goes, what a kernel may do, and the verdicts. Read this first."""
+        """Explains the workflow, what a kernel may do, and the verdicts. Read this first."""
         self._usage.begin_again()
         return knowledge.page("overview")
 
     @tool()
     def get_triton_syntax(self) -> str:
-        """Triton's language and its limits, with examples."""
+        """Explains Triton's language and its limits, with examples."""
         return knowledge.page("syntax")
 
     @tool()
     def get_torch_op_info(self, op_name: str | None = None) -> str:
-        """A torch op's signature, formula, traffic, pitfalls and tips, and what was saved of it; with no name, a list.
+        """Gives a torch op's signature, formula, memory traffic, pitfalls and tips, and any notes saved for it.
 
-        Also takes "tuning", or the topic that a failure or a finding names.
+        With no name, it lists the ops. It also takes "tuning", or the topic that a failure or a finding names.
         """
         if not op_name:
             return knowledge.topics_in_words()
@@ -40,12 +40,12 @@ class Reading:
 
     @tool()
     def get_kernel_template(self, pattern: str = "elementwise") -> str:
-        """A whole, right kernel to start from. `pattern` is elementwise, reduction, matmul or fused."""
+        """Gives a complete, correct kernel to start from. `pattern` is elementwise, reduction, matmul or fused."""
         return knowledge.template(pattern.strip().lower())
 
     @tool()
     def check_gpu_status(self) -> str:
-        """Which device kernels are judged on, and whether they can be timed."""
+        """Says which device kernels are judged on, and whether they can be timed."""
         settings, gpus = self._bench.settings, list(find_gpus().values())
         if settings.kind != "cuda":
             return (
@@ -60,7 +60,7 @@ class Reading:
 
     @tool()
     def get_optimization_catalog(self) -> str:
-        """Ways to make a kernel faster, and the changes that were measured to pay in this workspace."""
+        """Lists ways to make a kernel faster, and the changes that gave a measured gain in this workspace."""
         measured = [line for each in lessons.all_lessons(self._bench) for line in lessons.in_words(each)]
         more = "get_torch_op_info(op_name) has the diffs." if measured else "Nothing yet."
         saving = "After you finish an op, analyze_and_save_optimization(op_name) adds to this."
@@ -79,7 +79,7 @@ class Reading:
         memory_pattern: str = "",
         triton_tips: str = "",
     ) -> str:
-        """Keeps, for later ops, each version that beat those before it, with its measured gain and its diff.
+        """Saves each version that beat the earlier ones, with its measured gain and its diff, to help with later ops.
 
         The other arguments are your own notes, and are kept as they are.
         """

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from kernelmill.authoring import knowledge
+from kernelmill.authoring.attempt import Attempt, try_kernel
 from kernelmill.authoring.checking import check_of, failure_in_words
 from kernelmill.authoring.derive.program import defines, tests_in
 from kernelmill.authoring.patches import patched
 from kernelmill.authoring.scaffold import read_text
-from kernelmill.authoring.trial import Trial, try_kernel
 from kernelmill.authoring.versions import add_version, folder_of
 from kernelmill.authoring.workbench import Workbench
 from kernelmill.errors import UsageError
@@ -327,7 +327,7 @@ class Tools(Reading):
             self._update(derivations=derivations | {self._op: found.derivation}, example=None)
         return list(filter(None, [found.news])), found.trial
 
-    def _try(self, snapshot: SpecRecord, file: Path, *, only_run: bool = False) -> Trial:
+    def _try(self, snapshot: SpecRecord, file: Path, *, only_run: bool = False) -> Attempt:
         bench = self._bench
         return try_kernel(bench.engine, bench.op_for(snapshot), Kernel(file.name, read_source(file)), only_run=only_run)
 

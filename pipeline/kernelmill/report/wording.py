@@ -116,7 +116,7 @@ def finding(found: Finding, names: Sequence[str]) -> str:
     """`names` are those of all the op's workloads."""
     first, *others = found.workloads
     line = f" at line {found.line}" if found.line else ""
-    more = f" and {len(others)} more workload{'s' * (len(others) > 1)}" if others else ""
+    more = f" and {counted(len(others), 'more workload')}" if others else ""
     return f"{found.kind}{line}, on {names[first]}{more}: {found.evidence}"
 
 
@@ -208,9 +208,9 @@ def unranked(op: OpSummary) -> str:
     return f"The ranking does not cover {left_out}: this GPU has too little memory for it." * bool(left_out)
 
 
-def in_doubt(op: OpSummary) -> str:
+def noise_note(op: OpSummary) -> str:
     """What has to stand beside its speed-ups."""
-    return " (noisy times)" if op.best_has_doubts else ""
+    return " (noisy times)" if op.best_is_noisy else ""
 
 
 def platform(found: Platform) -> str:

@@ -94,7 +94,7 @@ def benchmark(job: Job, engine: Engine) -> Done:
 def _measured(record: BenchmarkRecord) -> str:
     figures = [f"{timing.median_us:.1f} us{wording.caveats(timing)}" for timing in record.timings.values()]
     ratios = [f"{traffic.ratio:.2f}x" for traffic in record.traffic.values()]
-    return ", ".join(figures + ratios) + " the least traffic" * bool(ratios) or record.in_words
+    return ", ".join(figures + ratios) + " the minimum traffic" * bool(ratios) or record.in_words
 
 
 def targets(job: Job, engine: Engine) -> Done:

@@ -17,7 +17,11 @@ from kernelmill.model import Model
 from kernelmill.records.environment import MEMORY_GB
 
 # The code that can change a record.
-_JUDGE = ("benchmark/*.py", *(f"{package}/**/*.py" for package in ("engine", "execution", "spec", "verify")))
+_JUDGE = (
+    "failures.py",
+    "benchmark/*.py",
+    *(f"{package}/**/*.py" for package in ("engine", "execution", "spec", "verify")),
+)
 _GPU_TIMEOUT_S, _INTERPRETER_TIMEOUT_S = 15, 30  # a hang holds up everyone on a GPU, and for twice this long
 
 # The variables that change compiled code, its arithmetic or its time. One of Triton's counts unless it is known not to.

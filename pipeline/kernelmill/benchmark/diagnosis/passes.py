@@ -30,7 +30,7 @@ def extra_passes(seen: Observation) -> Iterator[Symptom]:
     if gain >= _EXTRA_SHARE:
         worst = max(excesses, key=lambda excess: excess.bytes)
         ratio = seen.counted_ratio or 0
-        count = f" The interpreter counted {ratio:.2f}x the least traffic." if ratio > 1 + _EXTRA_SHARE else ""
+        count = f" The interpreter counted {ratio:.2f}x the minimum traffic." if ratio > 1 + _EXTRA_SHARE else ""
         yield Symptom("extra-passes", worst.evidence + count, worst.line, gain)
 
 

@@ -11,6 +11,10 @@ def tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
+def is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
 def listed(result: Any) -> list[torch.Tensor]:
     return list(result) if isinstance(result, tuple | list) else [] if result is None else [result]
 

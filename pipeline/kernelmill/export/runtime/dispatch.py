@@ -260,8 +260,8 @@ class Operator:
         return result
 
     def _as_meant(self, given: Sequence[Any]) -> Sequence[Any]:
-        """The schema lets an integer stand for a float that has a range."""
-        values = list(given)
+        """The schema lets an integer stand for a float that has a range, and a tuple for a list."""
+        values = [list(value) if isinstance(value, tuple) else value for value in given]
         for at in self._floats:
             values[at] = torch.sym_float(values[at])
         for at in self.last_dimensions:

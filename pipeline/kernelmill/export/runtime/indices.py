@@ -50,8 +50,8 @@ def check_indices(ranges: Sequence[IndexRange], names: Sequence[str], values: Se
     early = {"launch_pdl": True} if target and target.backend == "cuda" and target.arch >= 90 else {}
     grid = (triton.cdiv(max(counts), _BLOCK),)
     assert_in_range[grid](tensors, failed, counts, lows, highs, allowed, _BLOCK, bool(early), **early)
-    if failed is not None and failed.any():
-        at = int(failed.argmax())
+    if failed is not None and 1 in (flags := failed.tolist()):
+        at = flags.index(1)
         raise IndexError(
             f"{names[at]} holds a value that is out of bounds: it has to be from {lows[at]} to {highs[at]}"
         )

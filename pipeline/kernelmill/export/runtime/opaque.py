@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from kernelmill.export.runtime.arguments import parameters_of, save, saved, tensors_in
+from kernelmill.export.runtime.arguments import is_float, parameters_of, save, saved, tensors_in
 from kernelmill.export.runtime.autocast import autocast_dtype
+from kernelmill.export.runtime.training import refuse_second_derivative
 
 Tensors = list[torch.Tensor]
 
@@ -48,7 +49,7 @@ class Opaque:
             lib=library,
         )
         torch.library.register_autograd(self._call, self._differentiate, setup_context=_save, lib=library)
-        torch.library.register_autograd(self._call_backward, _refuse, lib=library)
+        torch.library.register_autograd(self._call_backward, refuse_second_derivative, lib=library)
 
     def __call__(self, *values: Any) -> Tensors:
         return list(self._call(autocast_dtype(torch.device(_device_type(values))), *values))
@@ -60,25 +61,21 @@ class Opaque:
     def _backward(self, grads: Tensors, autocast: torch.dtype | None, *values: Any) -> Tensors:
         def of_floats(*floats: torch.Tensor) -> Tensors:
             rest = iter(floats)
-            return _floats(self._forward(autocast, *(next(rest) if _is_float(value) else value for value in values)))
+            return _floats(self._forward(autocast, *(next(rest) if is_float(value) else value for value in values)))
 
         found = torch.func.vjp(of_floats, *_floats(values))[1](list(grads))
         return [grad.clone(memory_format=torch.contiguous_format) for grad in found]
 
     def _differentiate(self, context: Any, grads: Tensors) -> tuple[torch.Tensor | None, ...]:
         values, _ = saved(context)
-        grads = [grad for grad, is_float in zip(grads, context.is_float, strict=True) if is_float]
+        grads = [grad for grad, counts in zip(grads, context.is_float, strict=True) if counts]
         found = iter(self._call_backward(grads, *values))
-        return tuple(next(found) if _is_float(value) else None for value in values)
+        return tuple(next(found) if is_float(value) else None for value in values)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
     save(ctx, inputs)
-    ctx.is_float = list(map(_is_float, output))
-
-
-def _refuse(*_: Any) -> None:
-    raise NotImplementedError("this exported op has no second derivative")
+    ctx.is_float = list(map(is_float, output))
 
 
 def _autocast(dtype: torch.dtype | None, values: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
@@ -92,9 +89,5 @@ def _device_type(values: Sequence[Any]) -> str:
     return tensors_in(values)[0].device.type
 
 
-def _is_float(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
-
-
 def _floats(values: Sequence[Any]) -> Tensors:
-    return list(filter(_is_float, values))
+    return list(filter(is_float, values))

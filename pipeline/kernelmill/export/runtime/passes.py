@@ -46,7 +46,7 @@ def write_passes(source: Source, launcher: Callable[..., Any], values: Sequence[
 def _has_repeatable_backward(graph: "_Graph", forward: Recording, device: torch.device) -> bool:
     """All calls will share the graph, so a backward pass must not leave anything in its `ctx` for the next."""
     saved, result = forward.result
-    views = (*saved, *listed(result))
+    views: Sequence[Any] = (*saved, *listed(result))
     blanks = [torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=device) for view in views]
     return record(graph.backward, blanks) is not None
 

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map
 
 from kernelmill.export.runtime.apply import apply, undo
+from kernelmill.export.runtime.arguments import is_float
 from kernelmill.export.runtime.leaves import Ops
 from kernelmill.export.runtime.stats import stats
 
@@ -57,7 +58,7 @@ def prove(model: nn.Module, ops: Ops, args: Sequence[Any], named: Mapping[str, A
     before = copy.deepcopy(model)
     undo(before)
     device = next(before.parameters(), torch.empty(0)).device
-    wide_args, wide_named = tree_map(lambda v: v.float() if _is_float(v) else v, (list(args), dict(named)))
+    wide_args, wide_named = tree_map(lambda v: v.float() if is_float(v) else v, (list(args), dict(named)))
     with torch.autocast(device.type, enabled=False):
         truth = _step(copy.deepcopy(before).float().eval(), wide_args, wide_named)
     apply(after := copy.deepcopy(before), ops)
@@ -75,7 +76,7 @@ def prove(model: nn.Module, ops: Ops, args: Sequence[Any], named: Mapping[str, A
 def _step(model: nn.Module, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, dict[str, torch.Tensor]]:
     """Without a loss of the model's own, the gradients are those of a fixed sum of its first output."""
     leaves = tree_flatten_with_path(model(*args, **named))[0]
-    outputs = {keystr(path).strip("[].'") or "output": value for path, value in leaves if _is_float(value)}
+    outputs = {keystr(path).strip("[].'") or "output": value for path, value in leaves if is_float(value)}
     if not outputs:
         raise ValueError("the model returns no floating tensor to compare")
     found = {name if value.ndim else "loss": {name: value} for name, value in reversed(outputs.items())}
@@ -127,7 +128,3 @@ def _in_eval_mode(model: nn.Module) -> Iterator[None]:
 
 def _kernel_calls() -> int:
     return sum(counts["kernel"] for counts in stats().values())
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()

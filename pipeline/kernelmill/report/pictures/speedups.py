@@ -53,7 +53,7 @@ class Speedups:
             return None
         return cls(
             gpu=summary.platform.name if summary.platform else summary.device,
-            ops=[label(name) + wording.in_doubt(op) for name, op in ops],
+            ops=[label(name) + wording.noise_note(op) for name, op in ops],
             columns={title: bars for title, bars in columns.items() if any(bars)},
             left_out=len(summary.ops) - len(ops),
         )

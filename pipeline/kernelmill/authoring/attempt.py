@@ -14,7 +14,7 @@ from kernelmill.spec.kernel import Kernel
 
 
 @dataclass(frozen=True)
-class Trial:
+class Attempt:
     last: VersionRecord  # of the stage that decided
     failed_cases: list[Case] = field(default_factory=list)
     figures: list[Figures] = field(default_factory=list)
@@ -24,14 +24,14 @@ class Trial:
         return VersionSummary(**outcome_of(self.last))
 
 
-def try_kernel(engine: Engine, op: Op, kernel: Kernel, *, only_run: bool = False) -> Trial:
+def try_kernel(engine: Engine, op: Op, kernel: Kernel, *, only_run: bool = False) -> Attempt:
     if not (written := inspect_kernel(op.snapshot.spec.op, kernel)).passed:
-        return Trial(written)
+        return Attempt(written)
     if not (ran := engine.run(op, kernel, written.requires).value).passed or only_run:
-        return Trial(ran)
+        return Attempt(ran)
     judged = engine.validate(op, kernel)
     if not judged.value.coverage:
-        return Trial(judged.value, judged.failed_cases)
+        return Attempt(judged.value, judged.failed_cases)
     if not (timed := engine.benchmark(op, kernel, judged.value.coverage).value).passed:
-        return Trial(timed)
-    return Trial(timed, figures=figures_from(op.snapshot.spec, timed, engine.time_baselines(op).value))
+        return Attempt(timed)
+    return Attempt(timed, figures=figures_from(op.snapshot.spec, timed, engine.time_baselines(op).value))
