@@ -67,7 +67,7 @@ KEYS_REFERENCE = """\
 def reference(x, y, lengths, target, gain, bias):
     return (lengths + target).to(x.dtype) * gain, x.mul_(gain).add_(y if bias is None else y + bias)
 """
-SCALED = edited(ADD_SPEC, "y: {shape: [N]}", "y: {shape: [N]}\n  factors: {value: [2, 3]}")
+SCALED = edited(ADD_SPEC, "dtypes", "  factors: {value: [2, 3]}\ndtypes").replace("reference: torch.add\n", "")
 SCALED_REFERENCE = "def reference(x, y, factors):\n    return x * factors[0] + y * factors[1]\n"
 CONFIG = [f"device={INTERPRETER}", "container=off"]
 
@@ -78,7 +78,7 @@ def folder(tmp_path_factory):
     workspace.add("append", APPEND, {"v1": ADD}, APPEND_REFERENCE).add("noise", NOISE, {"v1": ADD}, NOISE_REFERENCE)
     workspace.add("add", edited(ADD_SPEC, "3000", "16777216"), {"v1": KEEPS_SCRATCH})
     workspace.add("keys", KEYS, {"v1": ADD}, KEYS_REFERENCE)
-    workspace.add("scaled", edited(SCALED, "op: add", "op: scaled"), {"v1": ADD}, SCALED_REFERENCE)
+    workspace.add("scaled", SCALED, {"v1": ADD}, SCALED_REFERENCE)
     for op in "sum", "softmax", "rms_norm", "matmul":
         shutil.copytree(SPECS / op, workspace.root / "specs" / op)
     with contextlib.chdir(workspace.root):

@@ -113,7 +113,7 @@ def select_from(results: OpResults, study: Callable[[SpecRecord], Behaviour], *,
         most = min(
             [most, *(size - 1 for size, entry in zip(sizes, own.workloads, strict=False) if entry in own.unranked)]
         )
-    return Selection(results, tried.returns, behaviour, routes, training, kernels, most, summary.is_noisy)
+    return Selection(results, tried.returns, behaviour, routes, training, kernels, most, summary.has_doubts)
 
 
 def _routes(results: OpResults, modules: dict[str, str], may_serve: Callable[[VersionResults], bool]) -> list[Route]:

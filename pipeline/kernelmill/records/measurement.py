@@ -108,7 +108,7 @@ class Transfer(Model):
     tma: bool = False
 
 
-class Matmul(Model):
+class Product(Model):
     line: int | None
     instruction: str | None  # mma, wgmma or tcgen05; None: it misses the tensor cores
     flops: int = 0  # in a whole call, estimated like a Transfer
@@ -135,7 +135,7 @@ class CompiledKernel(Model):
     accesses: list[Access] = []  # other than by TMA
     argument_bytes: int = 0  # of the largest tensor that its largest launch is given
     transfers: list[Transfer] = []  # empty if its addresses could not be followed
-    products: list[Matmul] = []
+    products: list[Product] = []
     tma: bool = False
     compile_s: float | None = None  # when it entered Triton's cache
     autotuned: bool = False  # then another config may be the one that runs

@@ -110,13 +110,13 @@ class OpSummary(Model):
         return [entry for entry in self.workloads if self.best and self.basis == "time" and not entry.versions_us]
 
     @property
-    def is_noisy(self) -> bool:
+    def has_doubts(self) -> bool:
         entries = [*self.workloads, *(entry.backward for entry in self.workloads if entry.backward)]
         tables = [table for entry in entries for table in (entry.versions_times, entry.baselines_times)]
         return any(time.doubts for table in tables for time in table.values())
 
     @property
-    def best_is_noisy(self) -> bool:
+    def best_has_doubts(self) -> bool:
         """In the times behind its speed-ups, and its workloads': a loser's time is in none of them."""
         for entry in self.workloads:
             bests = [time for name, time in entry.versions_times.items() if name in (self.best, entry.best)]

@@ -42,7 +42,7 @@ def closing_table(whole: Summary, ops: Collection[str]) -> str:
         lines.append("No GPU: Triton's interpreter judged small cases. Each best is provisional, by counted traffic.")
     if summary.without_cupti:
         lines.append(f"Timed with CUDA events, not CUPTI: {summary.without_cupti}")
-    if noisy := [name for name, op in summary.ops.items() if op.is_noisy]:
+    if noisy := [name for name, op in summary.ops.items() if op.has_doubts]:
         lines.append(f"Some times of {', '.join(noisy)} are noisy: see the logs.")
     return "\n".join([*lines, f"Summary: {Layout(summary.device).summary_md}"])
 

@@ -210,7 +210,7 @@ def unranked(op: OpSummary) -> str:
 
 def noise_note(op: OpSummary) -> str:
     """What has to stand beside its speed-ups."""
-    return " (noisy times)" if op.best_is_noisy else ""
+    return " (noisy times)" if op.best_has_doubts else ""
 
 
 def platform(found: Platform) -> str:

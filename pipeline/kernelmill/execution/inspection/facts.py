@@ -7,7 +7,7 @@ from typing import Any
 from kernelmill.execution.inspection.transfers import Flops
 from kernelmill.execution.inspection.walk import DOTS
 from kernelmill.records.listing import Listing
-from kernelmill.records.measurement import Access, Direction, Matmul
+from kernelmill.records.measurement import Access, Direction, Product
 
 _KINDS: dict[str, Direction] = {"ld": "load", "st": "store", "atom": "atomic", "red": "atomic"}
 _PLAIN = re.compile(r"(?<![\w.])(ld|st|atom|red)(\.\S*?)?\.global(\.\S+)")
@@ -36,9 +36,11 @@ def facts_in(listing: Listing, flops: Flops) -> dict[str, Any]:
     # The compiler may give an instruction the line of a neighbour, and then any dot could be its own.
     astray = next((instruction for line, instruction in instruction_at.items() if line not in dots), None)
     matmuls = [
-        Matmul(line=line, instruction=instruction_at.get(line, astray), flops=flops[line, False]) for line in dots
+        Product(line=line, instruction=instruction_at.get(line, astray), flops=flops[line, False]) for line in dots
     ]
-    matmuls += [Matmul(line=line, instruction=None, flops=n, by_hand=True) for (line, hand), n in flops.items() if hand]
+    matmuls += [
+        Product(line=line, instruction=None, flops=n, by_hand=True) for (line, hand), n in flops.items() if hand
+    ]
     return {
         "accesses": [Access(kind=kind, bytes=size, line=line, count=n) for (kind, size, line), n in counts.items()],
         "products": matmuls,

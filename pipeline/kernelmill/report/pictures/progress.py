@@ -55,7 +55,7 @@ class Progress:
         ]
         peers = {peer: mean([entry.baselines_us.get(peer) for entry in common]) for peer in common[0].baselines_us}
         floor_us = mean([entry.floor_us for entry in common])
-        return cls(name, steps, {peer: us for peer, us in peers.items() if us}, floor_us, op.is_noisy)
+        return cls(name, steps, {peer: us for peer, us in peers.items() if us}, floor_us, op.has_doubts)
 
     def draw(self, figure: Figure) -> None:
         times = {at: step.us for at, step in enumerate(self.steps) if step.us}

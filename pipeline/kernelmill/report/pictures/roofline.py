@@ -50,7 +50,7 @@ class Roofline:
                     traffic.setdefault(name, []).append((entry.bytes / 1e6, entry.bytes / us / 1e3))
         if not (summary.ceilings and (arithmetic or traffic)):
             return None
-        ceilings, is_noisy = summary.ceilings, any(summary.ops[op].best_is_noisy for op in arithmetic | traffic)
+        ceilings, is_noisy = summary.ceilings, any(summary.ops[op].best_has_doubts for op in arithmetic | traffic)
         tflops = _roofs(ceilings, dtypes, arithmetic)
         return cls(arithmetic, traffic, ceilings.bytes_per_s / 1e9, ceilings.launch_us, tflops, is_noisy)
 
