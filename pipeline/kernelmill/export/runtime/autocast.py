@@ -17,10 +17,10 @@ Dtypes = list[torch.dtype | None]  # by argument
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """None if it is off."""
+    kind = device.type
     # The compiler of torch 2.11 cannot trace the question.
-    is_available = device.type in ("cuda", "cpu") or torch.amp.is_autocast_available(device.type)
-    is_on = is_available and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if is_on else None
+    is_available = kind in ("cuda", "cpu") or torch.amp.is_autocast_available(kind)
+    return torch.get_autocast_dtype(kind) if is_available and torch.is_autocast_enabled(kind) else None
 
 
 class Autocast:
