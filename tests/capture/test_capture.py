@@ -64,6 +64,18 @@ def test_a_llama_brings_its_ops_with_their_versions_shapes_and_layouts(capture, 
     assert load_spec(tmp_path / "specs/matmul").workload_cases[-1].layouts == {"b": "transposed"}
 
 
+def test_a_loss_is_not_fused_with_a_head_whose_logits_are_capped(capture, tmp_path):
+    (script := tmp_path / "model.py").write_text(
+        "import torch, transformers\n"
+        "sizes = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, head_dim=16, vocab_size=999)\n"
+        "model, words = transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**sizes)), torch.ones(2, 8).long()\n"
+        "model(words, labels=words).loss.backward()\n"
+    )
+    found, _ = capture(script)
+    assert "linear_cross_entropy" not in found["added"]
+    assert "a head whose logits change before the loss" in [row["op"] for row in found["rows"]]
+
+
 def test_modules_are_known_by_what_they_compute_and_edits_stay(capture, tmp_path, capfd):
     (script := tmp_path / "model.py").write_text(MODEL)
     (folder := tmp_path / "specs/rms_norm").mkdir(parents=True)

@@ -175,17 +175,33 @@ def test_the_model_works_as_before(library, tmp_path):
         return torch.autograd.grad(loss, list(model.parameters()))
     same(with_own_loss(model), with_own_loss(plain))
 
+    def gradient_of_logits(model):
+        outputs, seen = model(words, labels=words), []
+        alone = torch.autograd.grad(outputs.loss, outputs.logits, retain_graph=True)
+        outputs.logits.retain_grad()
+        outputs.logits.register_hook(lambda grad: seen.append(grad) or 2 * grad)
+        model.zero_grad()
+        outputs.loss.backward()
+        return alone, outputs.logits.grad, seen, [own.grad for own in model.parameters()]
+    same(gradient_of_logits(model), gradient_of_logits(plain))
+
     # Checkpointing
     for reentrant in False, True:
         (other := copy.deepcopy(model)).gradient_checkpointing_enable({{"use_reentrant": reentrant}})
         ran()
         same(step(other), wanted)
         assert ran()["rotary"] == 2
+        winners.use("fastest")  # the first call with a signature and its recomputation both go to torch
+        same(step(other), wanted)
+        winners.use("kernels")
 
     # Autocast
-    winners.use("fastest")
-    with torch.autocast("cpu"):
-        same(step(model), step(plain), 0.02)
+    for mode, dtype in ("kernels", torch.float16), ("fastest", torch.bfloat16):  # the interpreter has no bfloat16
+        winners.use(mode)
+        ran()
+        with torch.autocast("cpu", dtype):
+            same(step(model), step(plain), 0.02)
+        assert len(ran()) == 4 * (mode == "kernels")
 
     # DDP
     winners.use("kernels")
@@ -197,5 +213,92 @@ def test_the_model_works_as_before(library, tmp_path):
 
     # torch.compile
     same(step(torch.compile(model, fullgraph=True, backend="aot_eager")), wanted)
+    """
+    run(library, script)
+
+
+def test_what_changes_after_apply_counts_and_apply_itself_changes_nothing(library):
+    script = """
+    from transformers.models.llama import modeling_llama as llama
+    model = made("Llama", attn_implementation="eager")
+    both = copy.deepcopy(model), model
+    winners.apply(model)
+    attend, turn = llama.eager_attention_forward, llama.apply_rotary_pos_emb
+    changes = [
+        (llama, "eager_attention_forward", lambda module, q, *rest, **named: attend(module, q * 3, *rest, **named)),
+        (llama, "apply_rotary_pos_emb", lambda q, k, cos, sin: turn(q, k, sin, cos)),
+        (llama.LlamaRMSNorm, "forward", lambda self, x: x * self.weight),
+    ]
+    for change in changes:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(*change)
+            same(*map(step, both))
+    for each in both:
+        each.lm_head.bias = nn.Parameter(torch.arange(40.0))
+    same(*map(step, both))
+
+    class Gated(nn.Module):
+        def __init__(self, layer, keeps=False):
+            super().__init__()
+            self.gate, self.up, self.down = layer(), layer(), layer()
+            self.act, self.keeps, self.log = F.silu, keeps, {"inputs": []}
+        def forward(self, x):
+            if self.keeps:
+                self.log["inputs"].append(x)
+            return self.down(self.act(self.gate(x)) * self.up(x))
+
+    x, seen = torch.randn(2, 4, 3, 4), []
+    for keeps in True, False:
+        mlp = Gated(lambda: nn.Linear(4, 4), keeps)
+        with mlp.gate.register_forward_hook(lambda *given: seen.append(given)):
+            assert bool(winners.apply(mlp).replaced) != keeps and not seen and not mlp.log["inputs"]
+    mlp.act = F.relu
+    same(mlp(x), mlp.down(mlp.gate(x).relu() * mlp.up(x)))
+
+    # Channels last stays so, and torch.jit.script gets the modules' own code.
+    convolution = lambda: nn.Conv2d(4, 4, 1)
+    net = nn.Sequential(convolution(), nn.ReLU(), Gated(convolution)).to(memory_format=torch.channels_last)
+    net[2].down = nn.Identity()
+    wanted = net(x)
+    assert len(winners.apply(net).replaced) == 2 and net[:2](x).stride() == net(x).stride() == wanted.stride()
+    same(net(x), wanted)
+    net = nn.Sequential(nn.LayerNorm(4), nn.GELU())
+    wanted, report = net(x), winners.apply(net)
+    same(torch.jit.script(net)(x), wanted)
+    with pytest.raises(NotImplementedError, match="batch of gradients"):
+        torch.autograd.functional.jacobian(net, x, vectorize=True)
+    nn.utils.parametrize.register_parametrization(net[0], "weight", nn.Identity())  # a subclass of ours
+    report.undo()
+    ran()
+    assert net(x).equal(wanted) and not ran()
+
+    winners.use("fastest")
+    model = made("Olmo2").bfloat16()  # its angles are float32, and it casts the results back
+    wanted, report = step(model), winners.apply(model)
+    assert "rotary" in report.replaced.values()
+    same(step(model), wanted, 0.05)
+    """
+    run(library, script)
+
+
+def test_a_proof_gives_each_run_the_same_inputs_and_random_numbers(library):
+    script = """
+    class Noisy(nn.Module):
+        def __init__(self, draw):
+            super().__init__()
+            self.linear, self.act, self.draw = nn.Linear(8, 8), nn.GELU(), draw
+        def forward(self, x):
+            y = self.act(self.linear(x)) * self.draw()
+            return {"states": [y, y.masked_fill(x > 0, -torch.inf)]}
+
+    x = nn.Linear(8, 8)(torch.randn(2, 8))
+    proof = winners.prove(Noisy(lambda: torch.randn(8)), x)
+    assert proof.passed and set(proof.errors) == {"states.0", "states.1", "gradients"}, proof
+    assert max(max(pair) for pair in proof.errors.values()) < 1e-5
+    winners.use("fastest")
+    own = torch.Generator()
+    proof = winners.prove(Noisy(lambda: torch.randn(8, generator=own)), x)
+    assert not proof.passed and "even without the ops" in str(proof)
+    assert winners.prove(made("Llama"), words, past_key_values=transformers.DynamicCache()).passed
     """
     run(library, script)

@@ -10,6 +10,7 @@ import inspect
 import json
 import os
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,7 +31,7 @@ from kernelmill.export.runtime.autocast import autocast_dtype
 from kernelmill.export.runtime.gated import Gated
 from kernelmill.export.runtime.leaves import Leaf, Member, Ops
 from kernelmill.export.runtime.loss import CausalLoss
-from kernelmill.export.runtime.rotary import Rotary
+from kernelmill.export.runtime.rotary import Rotary, operands, suits
 from kernelmill.export.runtime.swap import Swap
 
 
@@ -50,6 +51,7 @@ class _Frame:
     module: nn.Module | None = None
     found: Swap | str | None = None
     is_whole: bool = False  # all that it calls is part of it
+    logits: torch.Tensor | None = None  # what a language model's head has given, until it is first used
 
 
 class _Thread(threading.local):
@@ -85,6 +87,10 @@ class _Recorder:
         frames = self._thread.frames
         if self._thread.is_paused or getattr(function, "__name__", "") in ("__get__", "backward", "grad"):
             return function(*args, **kwargs)
+        if frames and frames[-1].logits is not None and any(each is frames[-1].logits for each in args):
+            frames[-1].logits = None
+            if not _is_running(frames[-1].module.loss_function):  # type: ignore[union-attr]
+                frames[-1].unit.facts |= {"name": "a head whose logits change before the loss", "kind": "other"}
         if function in READERS and not (frames and frames[-1].is_whole):
             op, read = READERS[function]
             values = None
@@ -117,7 +123,8 @@ class _Recorder:
             values = {"x": args[0], "weight": module.weight, "target": _targets_for(args[0]), "reduction": "mean"}
             parent.unit, parent.is_whole = self._op(parent.found.op, values), True
             self._count(parent.unit, values, None)
-            return run()
+            parent.logits = run()
+            return parent.logits
         if parent and isinstance(parent.found, Gated) and _child_named(parent, module) not in parent.found.projections:
             with self._within(_Frame(parent.unit, is_whole=True)):
                 return run()
@@ -169,10 +176,10 @@ class _Recorder:
         own = names[found.name]
 
         def turn(*args: Any, **kwargs: Any) -> Any:
-            if kwargs or [getattr(each, "ndim", 0) for each in args] != [4, 4, 3, 3]:
-                return own(*args, **kwargs)
             with self._pausing():
-                values = [args[0].transpose(1, 2), args[1].transpose(1, 2), *args[2:]]
+                values = operands(*args) if not kwargs and suits(args) else ()
+            if not values:
+                return own(*args, **kwargs)
             named = dict(zip(self._ops[found.op].parameters, values, strict=True))
             return self._whole(found.op, named, lambda: own(*args))
 
@@ -298,6 +305,10 @@ def _values_of(leaf: Leaf, module: nn.Module, x: torch.Tensor) -> dict[str, Any]
         name: x if given is None else getattr(module, given.name) if isinstance(given, Member) else given[0]
         for name, given in leaf.arguments
     }
+
+
+def _is_running(function: Any) -> bool:
+    return any(frame.f_code is function.__code__ for frame, _ in traceback.walk_stack(None))
 
 
 def _targets_for(hidden: torch.Tensor) -> torch.Tensor:

@@ -78,13 +78,13 @@ def recognise(module: nn.Module, ops: Ops, known: dict[Any, Swap | str]) -> Swap
                 except Unlike as why:
                     known[key] = str(why)
             return known[key]
-        for attempt in recognise_rotary, recognise_gated:
-            with contextlib.suppress(Unlike):
+        reason = ""
+        for attempt in recognise_rotary, recognise_gated, recognise_loss:
+            try:
                 return attempt(module, ops)
-        try:
-            return recognise_loss(module, ops)
-        except Unlike as why:
-            return str(why)
+            except Unlike as why:
+                reason = reason or str(why)
+        return reason
 
 
 @contextlib.contextmanager

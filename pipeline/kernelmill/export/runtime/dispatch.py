@@ -31,7 +31,7 @@ from kernelmill.export.runtime.routes import Route
 from kernelmill.export.runtime.seeds import differentiate_mask, keeping_generators
 from kernelmill.export.runtime.stats import counts_of
 from kernelmill.export.runtime.streams import in_turn
-from kernelmill.export.runtime.training import Trained, guard_first_order
+from kernelmill.export.runtime.training import Trained, guard_backward
 
 OTHER_TYPES = "torch: an argument has another type than the spec's"
 MORE_ARGUMENTS = "torch: the call has an argument that the spec does not"
@@ -130,6 +130,11 @@ class Operator:
         serve = functools.partial(self._serve, choice, folding, dtypes if autocast_dtype(device) else None)
         return Plan(choice, serve, folding, is_training, len(either) > 1 or choice.keeps_scratch)
 
+    def allow_torch(self, plan: Plan) -> None:
+        """Raises if kernels are demanded, unless only torch can serve the call."""
+        if not plan.shows_steps:
+            self.chooser.allow_torch(plan.choice.words)
+
     def serve_by_torch(self, plan: Plan, given: Sequence[Any]) -> tuple[Any, bool]:
         """Also whether the reference alone would have done."""
         values = self._as_meant(given)
@@ -177,6 +182,12 @@ class Operator:
         if self.is_mask:
             return self._mask(values)
         folding = self._folding(values)
+        is_real = not (self.is_random or any(map(is_fake, tensors_in(values))))
+        if folding and is_real and _needs_gradients(values) and not (plan := self.plan(given)).choice.kernel:
+            # As later calls will be served, since a checkpoint compares what two calls save.
+            self.allow_torch(plan)
+            self._count("torch", values)
+            return self.serve_by_torch(plan, given)[0]
         return folding.restored(self._on_rows(folding.flat(values))) if folding else self._on_rows(values)
 
     def _folding(self, values: Sequence[Any]) -> Folding | None:
@@ -223,7 +234,7 @@ class Operator:
             with torch.autocast(tensors_in(values)[0].device.type, enabled=False):
                 values = [value.to(dtype) if dtype else value for value, dtype in zip(values, dtypes, strict=True)]
                 result = self._run(choice, values, values)
-        guard_first_order(listed(result))
+        guard_backward(listed(result))
         return folding.restored(result) if folding else result
 
     def _for_a_kernel(self, values: Sequence[Any]) -> tuple[Sequence[Any], str | None]:
@@ -256,7 +267,7 @@ class Operator:
         choice = self.chooser.choose(values, training=True)
         result = self._run(choice, values, values)
         if choice.kernel:
-            guard_first_order(listed(result))
+            guard_backward(listed(result))
         return result
 
     def _as_meant(self, given: Sequence[Any]) -> Sequence[Any]:

@@ -11,7 +11,7 @@ from torch import fx, nn
 from kernelmill.export.runtime.leaves import Ops
 from kernelmill.export.runtime.limits import TensorRule
 from kernelmill.export.runtime.probe import Probe, Settings, Unlike, agree, normal, rows, still_hold
-from kernelmill.export.runtime.swap import Forward, Swap, is_unobserved, own_class
+from kernelmill.export.runtime.swap import Forward, Swap, has_plain_strides, is_unobserved, own_class
 
 _NODES = 7  # the input, four calls, the product and the output
 
@@ -24,14 +24,11 @@ class Gated(Swap):
     projections: tuple[str, ...]  # gate, up and down
     settings: Settings
     activation: tuple[str, type, Settings] | None  # if it is a child
+    activate: tuple[Callable[..., Any], tuple[tuple[str, Any], ...]] | None  # if it is a function: with its keywords
 
     def forward_for(self, original: Forward) -> Forward:
-        function, (gate, up, down), settings, activation = (
-            self.function,
-            self.projections,
-            self.settings,
-            self.activation,
-        )
+        function, (gate, up, down), settings = self.function, self.projections, self.settings
+        activation, activate = self.activation, self.activate
 
         def may_skip(child: nn.Module) -> bool:
             assert activation
@@ -42,7 +39,13 @@ class Gated(Swap):
                 return original(self, *args, **kwargs)
             if activation and not may_skip(getattr(self, activation[0])):
                 return original(self, *args)
-            return getattr(self, down)(function(getattr(self, gate)(*args), getattr(self, up)(*args)))
+            gates, ups = getattr(self, gate)(*args), getattr(self, up)(*args)
+            if gates.dtype == ups.dtype and gates.shape == ups.shape and has_plain_strides(gates):
+                return getattr(self, down)(function(gates, ups))
+            if activation:
+                return getattr(self, down)(getattr(self, activation[0])(gates) * ups)
+            assert activate
+            return getattr(self, down)(activate[0](gates, **dict(activate[1])) * ups)
 
         return forward
 
@@ -51,7 +54,10 @@ def recognise_gated(module: nn.Module, ops: Ops) -> Gated:
     """Raises Unlike."""
     if len(module._modules) not in (3, 4) or module._parameters:
         raise Unlike
-    probe = Probe(module)
+    try:
+        probe = Probe(module)
+    except Unlike:  # most modules of three or four children are no MLP, so the reason would mislead
+        raise Unlike from None
     x, *_, output = nodes = list(probe.graph.nodes)
     product = _operand(down := output.args[0], "call_module")
     if len(nodes) != _NODES or product.target not in (operator.mul, torch.mul):
@@ -61,6 +67,8 @@ def recognise_gated(module: nn.Module, ops: Ops) -> Gated:
     if any(_operand(node, "call_module") is not x for node in (gate, up)):
         raise Unlike
     child = module._modules[activated.target] if activated.op == "call_module" else None
+    if child is not None and child._modules:
+        raise Unlike
     inner = Probe(child) if child else None
 
     def written_out(gate: torch.Tensor, up: torch.Tensor) -> Any:
@@ -71,7 +79,8 @@ def recognise_gated(module: nn.Module, ops: Ops) -> Gated:
         is_pair = len(rules) == 2 and all(isinstance(rule, TensorRule) and not rule.mutated for rule in rules)
         if is_pair and agree(written_out, op.by_torch, [values := rows(2, 24), normal(*values.shape)]):
             activation = (activated.target, own_class(child), inner.settings) if child and inner else None
-            return Gated(name, op.function, (gate.target, up.target, down.target), probe.settings, activation)
+            activate = None if child else (activated.target, tuple(activated.kwargs.items()))
+            return Gated(name, op.function, (gate.target, up.target, down.target), probe.settings, activation, activate)
     raise Unlike
 
 

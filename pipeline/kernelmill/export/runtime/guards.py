@@ -28,6 +28,7 @@ def are_plain(tensors: Sequence[torch.Tensor | None], *, allows_modes: bool) -> 
     return (
         all(type(each) in PLAIN and (each is None or each.layout == torch.strided) for each in tensors)
         and not (torch._C._is_tracing() or torch._C._are_functorch_transforms_active())
+        and all(each is None or torch._C._has_storage(each) for each in tensors)
         and not any(each.is_neg() or each.is_conj() or each._is_zerotensor() for each in tensors if each is not None)
         and forward_ad._current_level < 0
         and (allows_modes or not torch._C._len_torch_dispatch_stack())

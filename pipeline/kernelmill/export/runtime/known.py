@@ -81,8 +81,7 @@ class Known:
 
     def _by_torch(self, plan: Plan, values: Sequence[Any], source: Source) -> tuple[Any, Callable[..., Any]]:
         operator = self._operator
-        if not plan.shows_steps:
-            operator.chooser.allow_torch(plan.choice.words)
+        operator.allow_torch(plan)
         result, is_as_returned = operator.serve_by_torch(plan, values)
         if not is_as_returned:
             source.call(lambda *given: operator.serve_by_torch(plan, given)[0])

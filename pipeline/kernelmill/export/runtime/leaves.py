@@ -13,7 +13,7 @@ from kernelmill.export.runtime.autocast import autocast_dtype
 from kernelmill.export.runtime.dispatch import Operator
 from kernelmill.export.runtime.limits import Interval, Limits, ScalarRule, TensorRule
 from kernelmill.export.runtime.probe import Probe, Settings, Unlike, agree, rows, still_hold
-from kernelmill.export.runtime.swap import Forward, Swap, own_class
+from kernelmill.export.runtime.swap import Forward, Swap, has_plain_strides, own_class
 
 _WIDTH = 24  # of the input, where no parameter tells it
 _MOST_TRIES = 64
@@ -65,7 +65,12 @@ class Leaf(Swap):
 
         def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             x = args[0] if len(args) == 1 and not kwargs else None
-            if isinstance(x, torch.Tensor) and x.dtype in dtypes and still_hold(settings, self):
+            if (
+                isinstance(x, torch.Tensor)
+                and x.dtype in dtypes
+                and has_plain_strides(x)
+                and still_hold(settings, self)
+            ):
                 own = {name: getattr(self, member) for name, member in members}
                 if is_torchs or all(each is not None and each.dtype == x.dtype for each in own.values()):
                     if is_torchs or not autocast_dtype(x.device):
@@ -81,7 +86,7 @@ def recognise_leaf(module: nn.Module, ops: Ops) -> Leaf:
     """Raises Unlike."""
     own = [*module.parameters(), *module.buffers()]
     if any(member.ndim > 1 for member in own):
-        raise Unlike("matmuls, convolutions and embeddings stay with torch")
+        raise Unlike("it has a parameter of several dimensions, as matmuls, convolutions and embeddings do")
     probe = Probe(module)
     width = next((member.shape[0] for member in own if member.ndim and len(member) > 1), _WIDTH)
     inputs = [

@@ -1,5 +1,7 @@
 """Logits that are computed only if someone looks at them."""
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,19 +15,32 @@ class LazyLogits(torch.Tensor):
     operands: tuple[torch.Tensor, torch.Tensor]  # as autograd knows them
     _factors: tuple[torch.Tensor, torch.Tensor]
     computed: torch.Tensor | None
+    watched: list[torch.Tensor]  # its values, once someone wants to see its gradient
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, hidden: torch.Tensor, weight: torch.Tensor) -> "LazyLogits":
         shape = *hidden.shape[:-1], len(weight)
         lazy = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=hidden.dtype, device=hidden.device)
-        lazy._factors, lazy.computed = (hidden.detach(), weight.detach()), None
+        lazy._factors, lazy.computed, lazy.watched = (hidden.detach(), weight.detach().clone()), None, []
         return lazy
 
     @classmethod
     def of(cls, hidden: torch.Tensor, weight: torch.Tensor) -> "LazyLogits":
-        lazy: LazyLogits = _Project.apply(hidden, weight.clone())
+        lazy: LazyLogits = _Project.apply(hidden, weight)
         lazy.operands = hidden, weight
         return lazy
+
+    def behind(self, loss: torch.Tensor, loss_of: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        """`loss` was made from the operands. Its gradient goes through the logits only if someone watches them."""
+        return _Either.apply(loss, self, loss_of)  # type: ignore[no-any-return]
+
+    def retain_grad(self) -> None:
+        self.watched[:] = [self.value()]
+        super().retain_grad()
+
+    def register_hook(self, hook: Any) -> Any:
+        self.watched[:] = [self.value()]
+        return super().register_hook(hook)
 
     def value(self) -> torch.Tensor:
         if self.computed is None:
@@ -63,10 +78,31 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor) -> LazyLogits:
         ctx.save_for_backward(hidden, weight)
+        ctx.set_materialize_grads(False)
         return LazyLogits(hidden, weight)
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
-        (grad,), (hidden, weight), needs = grads, ctx.saved_tensors, ctx.needs_input_grad
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
+        if (grad := grads[0]) is None:
+            return None, None
+        (hidden, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
         rows = grad.reshape(-1, len(weight))
         return grad @ weight if needs[0] else None, rows.t() @ hidden.reshape(len(rows), -1) if needs[1] else None
+
+
+class _Either(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: torch.Tensor, logits: LazyLogits, loss_of: Callable[..., Any]) -> torch.Tensor:
+        ctx.watched, ctx.logits, ctx.loss_of = logits.watched, weakref.ref(logits), loss_of
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        watched, logits = ctx.watched, ctx.logits()
+        if logits is not None and not torch._C._will_engine_execute_node(ctx.next_functions[0][0]):  # type: ignore[attr-defined]
+            watched = [logits.value()]  # autograd.grad asks for their gradient alone
+        if not watched:
+            return grads[0], None, None
+        with torch.enable_grad():
+            values = watched[0].detach().requires_grad_()
+            return None, *torch.autograd.grad(ctx.loss_of(values), values, grads), None

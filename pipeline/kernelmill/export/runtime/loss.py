@@ -35,7 +35,8 @@ class Head(Swap):
         explain = self.explain
 
         def forward(self: nn.Linear, *args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling() and _lazy_head.get() is self and is_unobserved(self) and args:
+            is_asked = not torch.compiler.is_compiling() and _lazy_head.get() is self
+            if is_asked and is_unobserved(self) and self.bias is None and args:
                 hidden, weight = args[0], self.weight
                 if dtype := autocast_dtype(hidden.device):
                     hidden, weight = hidden.to(dtype), weight.to(dtype)
@@ -84,11 +85,12 @@ class _Loss:
     was_set: bool = False  # else it followed from the model's type
 
     def __call__(self, logits: torch.Tensor, labels: torch.Tensor, *args: Any, **named: Any) -> Any:
-        is_lazy = isinstance(logits, LazyLogits) and logits.computed is None and not logits._backward_hooks
-        if not is_lazy or logits.retains_grad or args[1:] or named.get("ignore_index", _IGNORED) != _IGNORED:
+        is_lazy = isinstance(logits, LazyLogits) and logits.computed is None
+        if not is_lazy or args[1:] or named.get("ignore_index", _IGNORED) != _IGNORED:
             return self.original(logits, labels, *args, **named)
         assert isinstance(logits, LazyLogits)
-        return _fused(self.function, *logits.operands, labels, **named)
+        loss = _fused(self.function, *logits.operands, labels, **named)
+        return logits.behind(loss, lambda values: self.original(values, labels, *args, **named))
 
 
 def _fused(

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import functools
+import types
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +20,8 @@ Settings = tuple[tuple[str, Any], ...]  # attributes with their values
 _SCALES = (1e-7, 1e-5, 1e-3, 3e-2, 0.3, 1, 1, 3, 30, 1e3, 1e6)  # the small ones tell eps, and the large ones a clamp
 _VALUES, _GRADIENTS = 2e-5, 1e-3  # as shares of a row's largest
 _PLAIN = (bool, int, float, str, type(None))
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, type)
+_ANY_MODULES = frozenset(dir(nn.Module())) - {"training"}
 
 
 class Unlike(Exception):
@@ -29,8 +33,18 @@ class _OneLevel(fx.Tracer):
         return True
 
 
+class _Child(nn.Module):
+    """Stands in for one, which must not be run or changed."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise Unlike("its forward changes a child")
+
+
 class Probe:
-    """A copy of a module, with random float32 parameters and buffers on the CPU. Raises Unlike."""
+    """A copy of a module, with random float32 parameters and buffers on the CPU. Raises Unlike.
+
+    Its forward gets at no object of the module's that it could change.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         kind, self._read = own_class(module), set[str]()
@@ -41,8 +55,12 @@ class Probe:
         read = self._read
 
         def noting(own: nn.Module, name: str) -> Any:
-            read.add(name)
-            return kind.__getattribute__(own, name)
+            value = kind.__getattribute__(own, name)  # a member or a child comes from __getattr__
+            if not (name in _ANY_MODULES or name.startswith("__")):
+                if not _is_setting(value):
+                    raise Unlike(f"its forward depends on its attribute {name}")
+                read.add(name)
+            return value
 
         self._copy: nn.Module = object.__new__(type(kind.__name__, (kind,), {"__getattribute__": noting}))
         own = {**dict(module.named_parameters(recurse=False)), **dict(module.named_buffers(recurse=False))}
@@ -50,14 +68,15 @@ class Probe:
         state = {
             name: copy.copy(value) if isinstance(value, list | dict) else value for name, value in vars(module).items()
         }
-        self._copy.__dict__.update(state)
+        self._copy.__dict__.update(state, _modules={name: _Child() for name in module._modules})
         self._set(map(nn.Parameter, self.members.values()))  # the tracer would store a plain tensor as a constant
         self._forward, before = kind.forward, dict(vars(self._copy))
         self.graph = trace(self._copy)
         read.clear()  # of all that the tracer has looked at
-        with contextlib.suppress(Exception):  # a proxy takes any call, and is all that a child gets
+        self._copy._modules.update(dict.fromkeys(module._modules, lambda x, *_, **__: x))  # type: ignore[arg-type]
+        with contextlib.suppress(Exception):
             self._forward(self._copy, fx.Proxy(fx.Graph().placeholder("x")))
-        self.settings = self._settings(module)
+        self.settings: Settings = tuple((name, _comparable(getattr(module, name, None))) for name in sorted(read))
         if vars(self._copy).keys() != before.keys() or any(vars(self._copy)[n] is not v for n, v in before.items()):
             raise Unlike("its forward changes its attributes")
 
@@ -74,29 +93,34 @@ class Probe:
         for name, member in zip(self.members, members, strict=True):
             (self._copy._parameters if name in self._copy._parameters else self._copy._buffers)[name] = member
 
-    def _settings(self, module: nn.Module) -> Settings:
-        """What its forward has read. The finding holds only while these keep their values."""
-        found = []
-        for name in sorted(self._read - self.members.keys() - module._modules.keys() - vars(nn.Module()).keys()):
-            value = getattr(module, name, None)
-            if all(isinstance(each, _PLAIN) for each in (value if isinstance(value, tuple) else [value])):
-                found.append((name, value))
-            elif not (callable(value) or name.startswith("__")):
-                raise Unlike(f"its forward depends on its attribute {name}")
-        return (*found, *[("training", module.training)] * ("training" in self._read))
-
 
 def trace(root: nn.Module | Callable[..., Any]) -> fx.Graph:
     """Values could not show what it does on a branch that they do not take."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return _OneLevel().trace(root)
+    except Unlike:
+        raise
     except Exception:
         raise Unlike("its forward branches on its input, or cannot be traced") from None
 
 
 def still_hold(settings: Settings, module: nn.Module) -> bool:
-    return all(getattr(module, name) == value for name, value in settings)
+    """A finding holds only while the attributes that the forward has read keep their values."""
+    return all(_comparable(getattr(module, name)) == value for name, value in settings)
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value := _comparable(value), tuple):
+        return all(map(_is_setting, value))
+    return isinstance(value, _PLAIN + _FUNCTIONS)
+
+
+def _comparable(value: Any) -> Any:
+    """The same in a copy of the module."""
+    if isinstance(value, functools.partial):
+        return value.func, value.args, tuple(value.keywords.items())
+    return value.__func__ if isinstance(value, types.MethodType) else value
 
 
 def normal(*shape: int) -> torch.Tensor:

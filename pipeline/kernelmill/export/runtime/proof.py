@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,9 +16,11 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map
 from kernelmill.export.runtime.apply import apply, undo
 from kernelmill.export.runtime.arguments import is_float
 from kernelmill.export.runtime.leaves import Ops
+from kernelmill.export.runtime.seeds import keeping_generators
 from kernelmill.export.runtime.stats import stats
 
 _ALLOWED, _NOISE = 2, 1e-5  # times the error that the model had; and what float32 may differ by anyway
+_UNCLEAR = 0.5  # with such an error before, a result of zeros would pass
 _ROUNDS, _WARM_UP_CALLS, _ROUND_S = 5, 3, 0.1
 
 
@@ -30,7 +33,11 @@ class Proof:
 
     @property
     def passed(self) -> bool:
-        return not self.worse
+        return not (self.worse or self.unclear)
+
+    @property
+    def unclear(self) -> list[str]:
+        return [name for name, (before, _) in self.errors.items() if not before < _UNCLEAR]
 
     @property
     def worse(self) -> list[str]:
@@ -45,6 +52,8 @@ class Proof:
         lines += [f"{name:{width}}  {before:9.2e}  {after:9.2e}" for name, (before, after) in self.errors.items()]
         lines.append(f"{'a step, in ms':{width}}  {self.before_ms:9.2f}  {self.after_ms:9.2f}")
         verdict = "Passed" if self.passed else f"FAILED: the error has grown in {', '.join(self.worse)}"
+        if self.unclear:
+            verdict = f"FAILED: even without the ops, float32 gives other values for {', '.join(self.unclear)}"
         return "\n".join(
             [
                 *lines,
@@ -54,18 +63,18 @@ class Proof:
 
 
 def prove(model: nn.Module, ops: Ops, args: Sequence[Any], named: Mapping[str, Any]) -> Proof:
-    """On copies, so the model stays as it is. Results are compared in eval mode, which draws no dropout masks."""
+    """On copies, so the model stays as it is. Results are compared in eval mode, and from one seed."""
     before = copy.deepcopy(model)
     undo(before)
     device = next(before.parameters(), torch.empty(0)).device
     wide_args, wide_named = tree_map(lambda v: v.float() if is_float(v) else v, (list(args), dict(named)))
-    with torch.autocast(device.type, enabled=False):
+    with torch.autocast(device.type, enabled=False), _seeded():
         truth = _step(copy.deepcopy(before).float().eval(), wide_args, wide_named)
     apply(after := copy.deepcopy(before), ops)
     errors = []
     for own in before, after:
         calls = _kernel_calls()
-        with _in_eval_mode(own):
+        with _in_eval_mode(own), _seeded():
             errors.append(_errors(_step(own, args, named), truth))
     calls = _kernel_calls() - calls
     del truth
@@ -75,8 +84,9 @@ def prove(model: nn.Module, ops: Ops, args: Sequence[Any], named: Mapping[str, A
 
 def _step(model: nn.Module, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, dict[str, torch.Tensor]]:
     """Without a loss of the model's own, the gradients are those of a fixed sum of its first output."""
+    args, named = tree_map(_fresh, (list(args), dict(named)))
     leaves = tree_flatten_with_path(model(*args, **named))[0]
-    outputs = {keystr(path).strip("[].'") or "output": value for path, value in leaves if is_float(value)}
+    outputs = {".".join(re.findall(r"\w+", keystr(path))) or "output": v for path, v in leaves if is_float(v)}
     if not outputs:
         raise ValueError("the model returns no floating tensor to compare")
     found = {name if value.ndim else "loss": {name: value} for name, value in reversed(outputs.items())}
@@ -89,19 +99,36 @@ def _step(model: nn.Module, args: Sequence[Any], named: Mapping[str, Any]) -> di
     return found
 
 
+def _fresh(value: Any) -> Any:
+    """No run may share a graph or a cache with another."""
+    return value.detach().requires_grad_(value.requires_grad) if torch.is_tensor(value) else copy.deepcopy(value)
+
+
 def _errors(found: Mapping[str, Mapping[str, torch.Tensor]], truth: Mapping[str, Any]) -> dict[str, float]:
     """Each parameter's gradient counts alike, however small it is; but not one that is only noise."""
     errors = {}
     for kind, wanted in truth.items():
-        norms = {name: float(value.detach().norm()) for name, value in wanted.items()}
+        norms = {name: float(value.detach().nan_to_num(0, 0, 0).norm()) for name, value in wanted.items()}
         least = 1e-3 * statistics.median(norms.values()) or 1e-30
         shares = [
-            float((found[kind].get(name, value.new_zeros(())).detach() - value.detach()).norm())
-            / max(norms[name], least)
+            _distance(found[kind].get(name, value.new_zeros(())).detach(), value.detach()) / max(norms[name], least)
             for name, value in wanted.items()
         ]
         errors[kind] = statistics.fmean(share**2 for share in shares) ** 0.5
     return errors
+
+
+def _distance(found: torch.Tensor, wanted: torch.Tensor) -> float:
+    """Both may hold the same infinity, as masked logits do."""
+    return float((found - wanted).masked_fill(found == wanted, 0).norm())
+
+
+@contextlib.contextmanager
+def _seeded() -> Iterator[None]:
+    """The caller's generators stay as they were."""
+    with keeping_generators():
+        torch.manual_seed(0)
+        yield
 
 
 def _times_ms(steps: Sequence[Callable[[], Any]], device: torch.device) -> list[float]:

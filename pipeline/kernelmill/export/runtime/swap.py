@@ -4,14 +4,19 @@ Its parameters, attributes and hooks stay as they are, and so does the class's n
 """
 
 import functools
+import inspect
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules import module as registry
 
 Forward = Callable[..., Any]
+
+_UNDONE = "_is_swap_undone"
 
 
 @dataclass(frozen=True)
@@ -22,18 +27,30 @@ class Swap:
         raise NotImplementedError
 
     def attach(self, module: nn.Module) -> None:
-        module.__class__ = _subclass(type(module), self)  # type: ignore[arg-type]
+        vars(module).pop(_UNDONE, None)
+        module.__class__ = _subclass(type(module), type(module).forward, self)  # type: ignore[arg-type]
 
     def detach(self, module: nn.Module) -> None:
-        module.__class__ = own_class(module)
+        if own_class(module) is type(module):  # something has subclassed it since, as FSDP and parametrizations do
+            vars(module)[_UNDONE] = True
+        else:
+            module.__class__ = own_class(module)
 
 
 def swap_of(module: nn.Module) -> Swap | None:
-    return vars(type(module)).get("_swap")
+    return None if _UNDONE in vars(module) else getattr(type(module), "_swap", None)
 
 
 def own_class(module: nn.Module) -> type[nn.Module]:
-    return type(module).__mro__[1] if swap_of(module) else type(module)
+    return type(module).__mro__[1] if "_swap" in vars(type(module)) else type(module)
+
+
+def has_plain_strides(x: torch.Tensor) -> bool:
+    """Whether torch's elementwise ops give a contiguous result for it, as an exported op always does."""
+    if x.is_contiguous():
+        return True
+    strides = [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
+    return all(strides[at] >= strides[at + 1] for at in range(len(strides) - 1))
 
 
 def is_unobserved(module: nn.Module) -> bool:
@@ -52,15 +69,23 @@ def is_unobserved(module: nn.Module) -> bool:
 
 
 @functools.cache
-def _subclass(base: type[nn.Module], swap: Swap) -> type[nn.Module]:
+def _subclass(base: type[nn.Module], original: Forward, swap: Swap) -> type[nn.Module]:
     def reduce(module: nn.Module, _protocol: int) -> Any:
         """Pickle would look the class up by its name, and find the other."""
         return _blank, (base, swap), module.__getstate__()
 
-    forward = functools.wraps(base.forward)(swap.forward_for(base.forward))
+    swapped, undone = swap.forward_for(original), _UNDONE
+
+    def choose(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        is_swapped = base.forward is original and undone not in self.__dict__
+        return (swapped if is_swapped else base.forward)(self, *args, **kwargs)
+
+    # torch.jit.script compiles the source of the wrapped function, with the wrapper's globals.
+    own_globals = getattr(inspect.unwrap(original), "__globals__", {})
+    forward = functools.wraps(original)(types.FunctionType(choose.__code__, own_globals, closure=choose.__closure__))
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     return type(base.__name__, (base,), {**names, "forward": forward, "__reduce_ex__": reduce, "_swap": swap})
 
 
 def _blank(base: type[nn.Module], swap: Swap) -> nn.Module:
-    return object.__new__(_subclass(base, swap))  # type: ignore[arg-type]
+    return object.__new__(_subclass(base, base.forward, swap))  # type: ignore[arg-type]

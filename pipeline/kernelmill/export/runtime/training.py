@@ -113,10 +113,17 @@ def refuse_second_derivative(*_: Any) -> NoReturn:
     raise NotImplementedError('an exported kernel has no second derivative: call use("torch") to have one')
 
 
-def guard_first_order(results: Tensors) -> None:
-    """Autograd would take what a backward kernel returns for a constant, and a second derivative would be wrong."""
+def guard_backward(results: Tensors) -> None:
     for node in {result.grad_fn for result in results if result.grad_fn}:
-        node.register_prehook(lambda _: refuse_second_derivative() if torch.is_grad_enabled() else None)
+        node.register_prehook(_refuse_transforms)
+
+
+def _refuse_transforms(upstream: Sequence[torch.Tensor | None]) -> None:
+    """Autograd would take what a backward kernel returns for a constant, and a second derivative would be wrong."""
+    if torch.is_grad_enabled():
+        refuse_second_derivative()
+    if any(each is not None and not torch._C._has_storage(each) for each in upstream):
+        raise NotImplementedError('an exported kernel takes no batch of gradients: call use("torch") first')
 
 
 @contextlib.contextmanager
