@@ -99,7 +99,7 @@ class _Either(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
         watched, logits = ctx.watched, ctx.logits()
-        if logits is not None and not torch._C._will_engine_execute_node(ctx.next_functions[0][0]):  # type: ignore[attr-defined]
+        if logits is not None and not torch._C._will_engine_execute_node(ctx.next_functions[0][0]):
             watched = [logits.value()]  # autograd.grad asks for their gradient alone
         if not watched:
             return grads[0], None, None

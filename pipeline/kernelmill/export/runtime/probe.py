@@ -73,7 +73,7 @@ class Probe:
         self._forward, before = kind.forward, dict(vars(self._copy))
         self.graph = trace(self._copy)
         read.clear()  # of all that the tracer has looked at
-        self._copy._modules.update(dict.fromkeys(module._modules, lambda x, *_, **__: x))  # type: ignore[arg-type]
+        self._copy._modules.update(dict.fromkeys(module._modules, lambda x, *_, **__: x))
         with contextlib.suppress(Exception):
             self._forward(self._copy, fx.Proxy(fx.Graph().placeholder("x")))
         self.settings: Settings = tuple((name, _comparable(getattr(module, name, None))) for name in sorted(read))
