@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from kernelmill.api.call import UsersCall
 from kernelmill.api.derive import Derivation
 from kernelmill.errors import UsageError
+from kernelmill.verify.cases.sizes import resized
+from kernelmill.verify.leniency import plainer
 from library.harnesses import harness_of
 
 r = torch.randn
@@ -30,10 +32,20 @@ def shapes(derivation):
         (lambda x, c: x.chunk(2, -1)[0] * c, {"x": r(5, 64), "c": r(32)}, ["M 2*N", "N"]),
         (lambda x: x.view(-1, 96).sum(1), {"x": r(96 * 7)}, ["672"]),
         (lambda x, n: x + 1, {"x": r(5, 64), "n": 64}, ["N 64"]),
+        (lambda x, w: x * w[:, None], {"x": r(1, 6, 9), "w": r(6)}, ["M N K", "N"]),
+        (torch.bmm, {"a": r(1, 6, 9), "b": r(1, 9, 5)}, ["B H M", "B M N"]),
+        (torch.add, {"x": r(1, 6, 9), "table": r(1, 6, 9)}, ["1 M N"] * 2),
+        (lambda x: x.squeeze(0), {"x": r(1, 6, 9)}, ["1 M N"]),
     ],
 )
 def test_sizes_vary_together_only_where_they_have_to(reference, inputs, expected):
     assert shapes(derived(reference, **inputs)) == expected
+
+
+def test_a_size_that_could_vary_and_stays_is_named():
+    assert "stays 64, since n has" in derived(lambda x, n: x + 1, x=r(5, 64), n=64).notes[0]
+    assert "0 of x stays 1" in derived(F.linear, x=r(1, 64), weight=r(8, 64)).notes[0]
+    assert not derived(torch.mul, x=r(5, 64), scales=r(5, 1)).notes
 
 
 def test_a_scalar_follows_the_size_that_the_reference_ties_it_to():
@@ -72,6 +84,8 @@ def segments(x, offsets, longest=None):
         (F.cross_entropy, [r(6, 10), [9, 0, 3, 3, 1, 7]], [{"index": "N"}]),
         (F.cross_entropy, [r(4, 10), [9, -100, 3, 3]], [{"index": "N", "also": [-100]}]),
         (torch.nn.Embedding(50, 8), [[40, 3, 49]], [{"index": 50}]),
+        (lambda ids: F.one_hot(ids, 50), [[40, 3, 49]], [{"index": 50}]),
+        (torch.bincount, [[40, 3, 49]], [None]),
         (pooled, [r(4, 16), [16, 3, 9, 12]], [{"range": [1, "N"]}]),
         (lambda x, n: pooled(x, n + 1), [r(4, 16), [15, 3, 9, 12]], [{"index": "N"}]),
         (paged, [r(9, 8), [[4, 0, 7], [1, 8, 2]], [20, 3]], [{"index": "B"}, {"range": [1, "H*N"]}]),
@@ -119,3 +133,17 @@ def test_a_spec_can_vary_a_float_and_give_a_shape_to_what_the_example_leaves_out
     assert repr(op.example.case.scalars) == "{'gain': 2.0}" and op.example.case.ranges["bias"] == "absent"
     with pytest.raises(UsageError, match="add `optional: true`"):
         op_of(r(6, 8), 2, None, spec={"inputs": {"bias": {"shape": ["N"]}}})
+
+
+def test_derived_sizes_pass_2_to_the_31_elements_only_where_the_spec_asks_for_that():
+    huge = {"M": 4097, "N": 4097, "K": 4097}
+    for spec, is_allowed in (None, False), ({"axes": {axis: {"max": size} for axis, size in huge.items()}}, True):
+        op = op_of(r(2, 5, 300), 2.0, None, spec=spec)
+        assert (not op.snapshot.spec.objection(resized(op.example.case, huge))) == is_allowed
+
+
+def test_in_place_of_a_refused_case_one_axis_changes_at_a_time():
+    example = op_of(r(2, 60, 32), 2.0, None).example.case
+    refused = resized(example, {"M": 3, "N": 100, "K": 20})
+    taken = (case.axes for case, _ in plainer(refused, example, []) if case.axes["K"] in (16, 32))
+    assert next(taken) == {"M": 3, "N": 100, "K": 16} == next(plainer(refused, example, [("K",)]))[0].axes

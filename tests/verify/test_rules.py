@@ -39,6 +39,12 @@ OPS = {
         {"x.where(x > 0, 0)": "loses a NaN"},
     ),
     "relu of finite values": ({"inputs": {"x": X["x"] | {"finite": True}}}, "x.relu()", ["x.where(x > 0, 0)"], {}),
+    "a running mean": (
+        {"inputs": X | {"beta": 0.999}, "dtypes": ["float32"]},
+        "(1 - beta) * x",
+        ["(1 - torch.tensor(beta)) * x"],
+        {"(1 - torch.tensor(beta)) * x * 1.0001": "off"},
+    ),
     "nan_to_num": ({"inputs": X}, "x.nan_to_num()", ["x.where(x == x, 0)"], {"x + 0": "with one NaN"}),
     "a length": (
         POOLED,

@@ -27,21 +27,29 @@ class Axis:
         return {place: size * factor for place, factor in self.places.items()}
 
 
-def find_axes(inputs: Mapping[str, Any], takes: Callable[[Change], bool]) -> dict[str, Axis]:
-    """`takes` says whether the reference runs with those sizes changed. Sizes that cannot vary get no axis."""
+def find_axes(inputs: Mapping[str, Any], takes: Callable[[Change], bool]) -> tuple[dict[str, Axis], list[str]]:
+    """`takes` says whether the reference runs with those sizes changed. Sizes that cannot vary get no axis.
+
+    Also returns a sentence on each size that could vary, and stays because a right kernel may rely on it.
+    """
     by_size: dict[int, list[Place]] = {}
     for name, value in inputs.items():
         for dimension, size in enumerate(value.shape if isinstance(value, torch.Tensor) else ()):
             if size > 1:
                 by_size.setdefault(size, []).append((name, dimension))
     numbers = list(_numbers(inputs))
-    axes, stuck = [], []
+    (axes, notes), stuck = _batch_of_one(inputs, takes), []
     for size, places in by_size.items():
         for group in _groups(inputs, size, places, takes):
             axis, equal = Axis(size, dict.fromkeys(group, 1)), [place for place, value in numbers if value == size]
             # If the reference does not need the number, it may be this size or a block's: then the size stays.
-            if _varies(axis, takes):
-                axes += [axis] if not equal else []
+            if (varies := _varies(axis, takes)) and equal:
+                notes.append(
+                    f"Dimension {group[0][1]} of {group[0][0]} stays {size}, since {equal[0][0]} has that value too. "
+                    "To vary it, give an example in which they differ."
+                )
+            elif varies:
+                axes.append(axis)
             elif equal and _varies(following := Axis(size, dict.fromkeys([*group, *equal], 1)), takes):
                 axes.append(following)
             else:
@@ -55,7 +63,25 @@ def find_axes(inputs: Mapping[str, Any], takes: Callable[[Change], bool]) -> dic
     axes.sort(key=lambda axis: min((order.index(name), dimension) for name, dimension in axis.places))
     letters = _NAMES[max(4 - len(axes), 0) if len(axes) != 3 else 2 :]
     names = (name for name in itertools.chain(letters, (f"N{at}" for at in itertools.count())) if name not in inputs)
-    return dict(zip(names, axes, strict=False))
+    return dict(zip(names, axes, strict=False)), notes
+
+
+def _batch_of_one(inputs: Mapping[str, Any], takes: Callable[[Change], bool]) -> tuple[list[Axis], list[str]]:
+    """A leading 1 is a batch unless it may mean something else: a single row, or a tensor that is broadcast."""
+    shapes = {name: value.shape for name, value in inputs.items() if isinstance(value, torch.Tensor)}
+    ones, first = [(name, 0) for name, shape in shapes.items() if len(shape) > 1 and shape[0] == 1], next(iter(shapes))
+
+    def grow(places: list[Place]) -> bool:
+        return all(takes(dict.fromkeys(places, size)) for size in (2, 3))
+
+    if (first, 0) not in ones:
+        return [], []
+    fewer = [[place for place in ones if place != left] for left in ones[1:]]
+    is_ambiguous = any(map(grow, [*fewer, ones[:1]] if fewer else []))
+    if not is_ambiguous and len(shapes[first]) > 2 and grow(ones):
+        return [Axis(1, dict.fromkeys(ones, 1))], []
+    note = f"Dimension 0 of {first} stays 1. To have larger batches judged, give an example that has one."
+    return [], [note] * (is_ambiguous or grow(ones))
 
 
 def _groups(

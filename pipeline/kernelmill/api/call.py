@@ -12,6 +12,7 @@ import torch
 from pydantic import ValidationError
 
 from kernelmill.api.derive import Derivation
+from kernelmill.api.sources import excerpts_of
 from kernelmill.authoring.derive.integers import KEYS
 from kernelmill.authoring.derive.naming import positional_names
 from kernelmill.engine.values import Op
@@ -26,6 +27,7 @@ from kernelmill.spec.kernel import Kernel
 from kernelmill.spec.loader import explain_refusal, read_keys, spec_file
 from kernelmill.spec.model import REFERENCE_FILE, Spec
 from kernelmill.verify.cases.layouts import DENSE, layouts_of, place
+from kernelmill.verify.cases.values import NAN
 
 SpecLike = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -76,6 +78,8 @@ class UsersCall:
             f"To vary them, give a spec= that has each input's shape, and for {name} {KEYS}."
             for name in ([] if "make_inputs" in self._source else self._kept)
         ]
+        self.notes += [] if _states_shapes(derived, keys) else derived.notes
+        self._excerpts = excerpts_of(kernel)
 
     def for_engine(self, environment: EnvironmentRecord) -> tuple[Op, Kernel]:
         derived, device = self._derived, "cuda" if environment.platform.kind == "cuda" else "cpu"
@@ -84,7 +88,7 @@ class UsersCall:
         made = as_source("_kept", kept, device) + _MAKE_INPUTS.format(following=following) if kept else ""
         try:
             reference = f"{made}\n{self._source}\n{as_source('reference', self._reference, device)}"
-            kernel = Kernel("kernel.py", as_source("solve", self._kernel, device).encode())
+            kernel = Kernel("kernel.py", as_source("solve", self._kernel, device).encode(), excerpts=self._excerpts)
         except Exception as error:
             raise UsageError(
                 f"the kernel or the reference cannot be sent to another process ({error}): move it into a module, "
@@ -108,11 +112,20 @@ class UsersCall:
         own = _case_of(self._spec, self._inputs, self._derived.dtype)
         dense = [name for name, tensor in self._derived.tensors.items() if tensor.is_contiguous()]
         views = [name for name, layout in case.layouts.items() if layout != DENSE and name in dense]
+        inputs: dict[str, dict[str, Any]] = {name: {"layout": "contiguous"} for name in views}
+        for name in (name for name in self._derived.tensors if case.ranges.get(name) == NAN):
+            inputs[name] = inputs.get(name, {}) | {"finite": True}
         keys = {
-            "inputs": {name: {"layout": "contiguous"} for name in views},
+            "inputs": inputs,
             "axes": {axis: {"max": own.axes[axis]} for axis, size in case.axes.items() if size > own.axes[axis]},
         }
         return {key: value for key, value in keys.items() if value and self._is_lenient}
+
+    @property
+    def legend(self) -> str:
+        """What the letters in hints and in a suggested spec stand for."""
+        shapes = [f"{name} is [{', '.join(map(str, given.shape))}]" for name, given in self._spec.tensors.items()]
+        return f"The axes: {', '.join(shapes)}."
 
 
 def _read(spec: SpecLike | None) -> tuple[dict[str, Any], str]:
@@ -168,13 +181,13 @@ def _merged(derived: Derivation, inputs: Mapping[str, Any], keys: Mapping[str, A
             )
         else:
             raise UsageError(f'spec names the input "{name}", but the example has {", ".join(merged)}')
-    stated = [given for name, given in (keys.get("inputs") or {}).items() if name in derived.tensors]
-    renames = any("shape" in given for given in stated if isinstance(given, Mapping))
+    renames = _states_shapes(derived, keys)
     axes = {} if renames else dict(own["axes"])
     for name, limits in (keys.get("axes") or {}).items():
         axes[name] = dict(limits) if "choice" in limits else axes.get(name, {}) | dict(limits)
     content = (
         own
+        | {"where": [] if renames or "workloads" in keys else derived.size_limits(keys.get("axes") or {})}
         | dict(keys)
         | {"op": "check", "reference": f"{REFERENCE_FILE}:reference", "inputs": merged, "axes": axes, "versions": []}
     )
@@ -190,6 +203,11 @@ def _merged(derived: Derivation, inputs: Mapping[str, Any], keys: Mapping[str, A
     if objection := spec.objection(_case_of(spec, inputs, derived.dtype)):
         raise UsageError(f"the example lies outside the spec: it {objection}")
     return spec
+
+
+def _states_shapes(derived: Derivation, keys: Mapping[str, Any]) -> bool:
+    stated = [given for name, given in (keys.get("inputs") or {}).items() if name in derived.tensors]
+    return any("shape" in given for given in stated if isinstance(given, Mapping))
 
 
 def _case_of(spec: Spec, inputs: Mapping[str, Any], dtype: str) -> Case:

@@ -19,6 +19,8 @@ from kernelmill.verify.behaviour import Draws
 Inputs = dict[str, Any]
 
 _TRIED_SIZE = 16  # along each axis, for a call that needs values
+_MOST_ELEMENTS = 2**28  # so that a strided layout of them spans less than 2^31
+_FAR_INTEGERS = -3, 2**24
 _WIDEST, _WIDE_ROW = 2**15 + 1, 2**12 + 1  # just past the blocks that kernels often take a row in
 
 
@@ -40,15 +42,17 @@ class Derivation:
         self.dtype = dtype_of(max(self.tensors.values(), key=torch.is_floating_point))
         self._device: str | None = "meta"
         self._has_floats = "float" in self.dtype
+        self._bounded: list[str] = []
         mutates, self.is_random = self._watch_the_example()
-        self.axes: dict[str, Axis] = find_axes(inputs, self._takes)
+        self._bounded = [] if self._has_floats else list(filter(self._refuses_some_values, self.tensors))
+        self.axes, self.notes = find_axes(inputs, self._takes)
         structured = [name for name in self.tensors if self._is_structured(name)]
         integers = self._integer_values(structured)
         self.kept = [name for name in structured if name not in integers]
         if self.kept:
             sizes = {name: axis.size for name, axis in self.axes.items()}
             integers = {name: {"index": int(evaluate(found["index"], sizes))} for name, found in integers.items()}
-            self.axes = {}
+            self.axes, self.notes = {}, []
         self._extents = {
             place: name if factor == 1 else f"{factor}*{name}"
             for name, axis in self.axes.items()
@@ -65,6 +69,22 @@ class Derivation:
             "axes": {name: axis.limits | {"max": self._largest(axis, is_row_wise)} for name, axis in self.axes.items()},
             "mutates": mutates,
         }
+
+    def size_limits(self, stated: Mapping[str, Any]) -> list[str]:
+        """Relations that keep a tensor from growing along all its axes until 32-bit offsets overflow.
+
+        It may still be as large as the example, and as the `stated` limits of axes ask.
+        """
+        largest = {axis: own["max"] for axis, own in self.content["axes"].items()}
+        asked, limits = {axis: own.size for axis, own in self.axes.items()}, []
+        for axis in asked.keys() & stated.keys():
+            sizes = [asked[axis], stated[axis].get("max"), *(stated[axis].get("choice") or ())]
+            asked[axis] = max(size for size in sizes if type(size) is int)
+        for name, tensor in self.tensors.items():
+            count = "*".join(str(self._extents.get((name, at), size)) for at, size in enumerate(tensor.shape)) or "1"
+            if evaluate(count, largest) > (most := max(_MOST_ELEMENTS, tensor.numel(), int(evaluate(count, asked)))):
+                limits.append(f"{count} <= {most}")
+        return list(dict.fromkeys(limits))
 
     def _input(self, name: str, values: Any) -> dict[str, Any]:
         if name not in self.tensors:
@@ -99,13 +119,15 @@ class Derivation:
                     continue
                 raise UsageError(f"the reference fails on the example: {type(error).__name__}: {error}") from error
             self._has_floats |= any(output.is_floating_point() for output in outputs_of(result))
+            self._ranks = [output.ndim for output in outputs_of(result)]
             return [name for name in self.tensors if inputs[name]._version != before[name]], draws.seen
         raise AssertionError
 
     def _takes(self, change: Change) -> bool:
+        """Not if that changes its results' ranks, as it may with `squeeze`."""
         with contextlib.suppress(Exception):
-            self._reference(self._resized(change, self._device))
-            return True
+            result = self._reference(self._resized(change, self._device))
+            return [output.ndim for output in outputs_of(result)] == self._ranks
         return False
 
     def _resized(self, change: Change, on: str | None) -> Inputs:
@@ -130,7 +152,13 @@ class Derivation:
 
     def _is_structured(self, name: str) -> bool:
         """Beside floats, an int32 or int64 is an index, a length or an offset, which not just any number could be."""
-        return is_index(self.tensors[name]) and self._has_floats
+        return (is_index(self.tensors[name]) and self._has_floats) or name in self._bounded
+
+    def _refuses_some_values(self, name: str) -> bool:
+        """As bincount and one_hot do."""
+        tensor = self.tensors[name]
+        tried = (self._on_the_cpu(self._inputs | {name: torch.full_like(tensor, value)}) for value in _FAR_INTEGERS)
+        return is_index(tensor) and None in tried and self._on_the_cpu(self._inputs) is not None
 
     def _integer_values(self, names: list[str]) -> dict[str, dict[str, Any]]:
         def blanks_at(sizes: dict[str, int]) -> Inputs:

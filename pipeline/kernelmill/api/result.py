@@ -42,7 +42,8 @@ class Result:
             case = judged.failing_case
             spec = call.spec_without(case) if case else {}
             remark = f"If the kernel is not meant for such a call, have it assert that, or give spec={spec!r}"
-            return replace(known._rejected(judged), spec=spec, remarks=[remark] * bool(spec))
+            legend = [call.legend] * bool(case and len(case.axes) > 2)
+            return replace(known._rejected(judged), spec=spec, remarks=[remark] * bool(spec) + legend)
         passes = [coverage, *filter(None, [coverage.backward])]
         refusals = [refusal for each in passes for refusal in each.refusals]
         spec = _joined([each.narrower_spec for each in passes])
@@ -51,6 +52,7 @@ class Result:
             "allow_torch" in spec
         )
         remarks += [f"To state that, give spec={spec!r}"] * bool(spec)
+        remarks += [call.legend] * ("axes" in spec and len(coverage.sizes) > 2)
         return replace(
             known,
             reason=f"right on {coverage.in_words}, at up to {coverage.most_elements:,} elements in an input",

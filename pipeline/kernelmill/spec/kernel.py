@@ -1,6 +1,13 @@
 """A kernel to be judged."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Excerpt(NamedTuple):
+    file: str
+    first_line: int
+    text: str | bytes
 
 
 @dataclass(frozen=True)
@@ -10,6 +17,7 @@ class Kernel:
     file: str
     source: bytes
     config: int | None = None
+    excerpts: tuple[Excerpt, ...] = ()  # the user's code, where `source` only unpacks a callable
 
     @property
     def version(self) -> str:

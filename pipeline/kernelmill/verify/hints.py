@@ -11,7 +11,7 @@ from kernelmill.errors import KernelFault, KernelmillError
 from kernelmill.execution.worker.backward import UPSTREAM
 from kernelmill.failures import Failure
 from kernelmill.spec.case import ABSENT
-from kernelmill.spec.kernel import Kernel
+from kernelmill.spec.kernel import Excerpt, Kernel
 from kernelmill.verify.cases.schedule import INT32_ELEMENTS
 from kernelmill.verify.cases.sizes import cost, fits
 from kernelmill.verify.cases.values import INTEGER_RANGES, UNUSED_NAN
@@ -143,10 +143,12 @@ def _about_values(kernel: Kernel, within: str, failure: Failure) -> Hint | None:
         )
     if within == "shifted" and failure.is_near_miss:
         return Hint("look for cancellation", "precision")
+    if within in ("large", "tails") and failure.is_near_miss:
+        return Hint("only the last digits differ, as they do if `1 - 0.999` is computed in float32", "precision")
     if type(got) is type(expected) is int and within in INTEGER_RANGES and abs(got - expected) * 2**20 < abs(expected):
         return Hint("float32 holds integers only up to 2^24, so stay in integers", "precision")
-    if within in ("peaks", "tied") and type(got) is int:
-        return Hint("look at the order in which it takes equal values")
+    if within in ("peaks", "tied") and type(got) is type(expected) is int and min(got, expected) >= 0:
+        return Hint("if this is an index, look at the order in which it takes equal values")
     return None
 
 
@@ -156,13 +158,20 @@ def _is_lost(failure: Failure) -> bool:
 
 
 def _lines(kernel: Kernel, functions: set[str], about: str = "") -> str:
-    """Where the file calls any of the functions; narrowed to the calls that mention `about`, if there are some."""
+    """Where the code calls any of the functions; narrowed to the calls that mention `about`, if there are some."""
     calls = [
-        node
-        for node in ast.walk(ast.parse(kernel.source))
+        (file, first + node.lineno - 1, node)
+        for file, first, text in kernel.excerpts or [Excerpt(kernel.file, 1, kernel.source)]
+        for node in _nodes_of(text)
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in functions
     ]
     pattern = re.compile(rf"\b{about}(_\w+)?\b", re.IGNORECASE)
-    calls = [call for call in calls if about and call.args and pattern.search(ast.unparse(call.args[0]))] or calls
-    numbers = sorted({call.lineno for call in calls})
-    return f" ({kernel.file}:{', '.join(map(str, numbers))})" if numbers else ""
+    calls = [call for call in calls if about and call[2].args and pattern.search(ast.unparse(call[2].args[0]))] or calls
+    files = {file: sorted({line for other, line, _ in calls if other == file}) for file, _, _ in calls}
+    places = [f"{file}:{', '.join(map(str, lines))}" for file, lines in sorted(files.items())]
+    return f" ({'; '.join(places)})" if places else ""
+
+
+def _nodes_of(text: str | bytes) -> Iterator[ast.AST]:
+    with contextlib.suppress(SyntaxError):  # an excerpt of a file that has been edited since its import
+        yield from ast.walk(ast.parse(text))

@@ -1,5 +1,6 @@
 """What is let pass where a spec was only derived from an example, and the spec that would settle it."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,6 +11,8 @@ from kernelmill.spec.case import Case
 from kernelmill.spec.example import Example
 from kernelmill.verify.cases.layouts import DENSE
 from kernelmill.verify.cases.sizes import resized
+
+Axes = tuple[str, ...]
 
 
 def excuses(example: Example | None, case: Case, error: KernelFault | SpecError) -> bool:
@@ -23,14 +26,22 @@ def excuses(example: Example | None, case: Case, error: KernelFault | SpecError)
     return error.failure.code in ("refused", "torch-arithmetic", "host-arithmetic", *too_large)
 
 
-def plainer(case: Case) -> Iterator[Case]:
-    """To try in place of a case that was refused, so that its values and its other sizes are still covered."""
+def plainer(case: Case, example: Case, picky: Sequence[Axes]) -> Iterator[tuple[Case, Axes]]:
+    """To try in place of a case that was refused, each with the axes that it changes.
+
+    As few as possible change, so that its values and its other sizes are still covered. `picky` have helped before.
+    """
     if _views(case):
         upstream = {name: layout for name, layout in case.layouts.items() if name == UPSTREAM}
-        yield (case := case.model_copy(update={"layouts": upstream}))
-    rounded = resized(case, {axis: 1 << max(size.bit_length() - 1, 0) for axis, size in case.axes.items()})
-    if rounded != case:
-        yield rounded
+        yield (case := case.model_copy(update={"layouts": upstream})), ()
+    rounded = {axis: 1 << max(size.bit_length() - 1, 0) for axis, size in case.axes.items()}
+    few = (axes for count in (1, 2) for axes in itertools.combinations(case.axes, count))
+    tried = [case.axes, example.axes]  # a refusal at the example's sizes would fail the kernel
+    for axes in *sorted(picky, key=len), *few, tuple(case.axes):
+        for sizes in rounded, example.axes:
+            if (other := resized(case, {axis: sizes[axis] for axis in axes})).axes not in tried:
+                tried.append(other.axes)
+                yield other, axes
 
 
 def narrower_spec(refused: Sequence[Case], passed: Sequence[Case], arithmetic: Sequence[str]) -> dict[str, Any]:

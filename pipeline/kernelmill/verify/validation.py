@@ -1,6 +1,7 @@
 """One whole validation of one kernel file: of its forward pass, or on a harness `with_backward`, of both passes."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -29,7 +30,7 @@ from kernelmill.verify.compile_ahead import compiling_ahead, spare_cores
 from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.harness import Harness
 from kernelmill.verify.huge import in_chunks, releasing
-from kernelmill.verify.leniency import excuses, narrower_spec, plainer
+from kernelmill.verify.leniency import Axes, excuses, narrower_spec, plainer
 from kernelmill.verify.sanitizing import sample_to_sanitize, sanitizing_ahead
 from kernelmill.verify.tolerance.bias import bias_over
 from kernelmill.verify.validator import PassedCall, Validator
@@ -56,6 +57,7 @@ class Validation:
         self._too_slow: list[str] = []
         self._unsuitable: list[str] = []  # the cases that the reference does not take
         self._refused: Refusals = []
+        self._picky: list[Axes] = []  # with other sizes along these, the launcher has taken a case that it refused
         self.failing_case: Case | None = None  # None also if it failed in a way that judging a case would not show
 
     @property
@@ -144,10 +146,15 @@ class Validation:
             self._put(validator, whole)
 
     def _judge(self, validator: Validator, case: Case, *, repeated: bool = True, **depth: bool) -> PassedCall | None:
-        for each in case, *(other for other in plainer(case) if not self._harness.spec.objection(other)):
-            refusals = len(self._refused)
+        harness = self._harness
+        others = plainer(case, harness.example.case, self._picky) if harness.example else ()
+        for other, axes in itertools.chain([(case, ())], others):
+            if other is not case and (harness.spec.objection(other) or not fits(harness.spec, other, harness.budget)):
+                continue
+            refusals, each = len(self._refused), other
             passed = self._put(validator, each, None, repeated=repeated, **depth)
             if len(self._refused) == refusals:
+                self._picky += [axes] * (axes not in self._picky)
                 break
         else:
             self._insist_on_upstream_layout(validator, each)

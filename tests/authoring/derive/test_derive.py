@@ -202,6 +202,16 @@ def test_a_default_dtype_is_refused_and_not_passed_over():
         from_examples(FromExamples(op="op", names=["torch.exp"], examples=[example]))
 
 
+def test_a_convolutions_bias_follows_its_channels_and_given_offsets_set_a_least_size():
+    source = "import torch\ndef reference(x, w, b): return torch.conv1d(x, w[:, None], b, padding=3, groups=len(w))"
+    example = "args = torch.randn(2, 6, 300), torch.randn(6, 4), torch.randn(6)"
+    found = shapes(from_examples(FromExamples(op="op", source=source, examples=[example])))
+    assert found["b"] == found["w"][:1] == found["x"][1:2] == ["N"]
+    source = "import torch\ndef reference(ids, w, at): return torch.nn.functional.embedding_bag(ids, w, at)"
+    example = "args = torch.randint(100, (40,)), torch.randn(100, 32), torch.tensor([0, 3, 11, 31])"
+    assert from_examples(FromExamples(op="op", source=source, examples=[example])).spec["axes"]["M"]["min"] >= 31
+
+
 def test_code_that_never_ends_is_stopped(monkeypatch):
     monkeypatch.setattr(client, "SECONDS", 2)
     with pytest.raises(UsageError, match="did not finish in 2 s"):

@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import itertools
 import math
+import re
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from fractions import Fraction
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from kernelmill.authoring.derive.calls import Builder, Call, is_index
 from kernelmill.authoring.derive.program import Program
@@ -41,6 +43,18 @@ class Axes:
     def values(self, program: Program, sizes: Mapping[str, int]) -> list[int]:
         """Of every knob."""
         return [sizes[self.knobs[at]] if at in self.knobs else knob.value for at, knob in enumerate(program.knobs)]
+
+
+class _CheckingBiases(TorchFunctionMode):
+    """Without values, a convolution takes a bias of any length."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if re.fullmatch(r"conv(_transpose)?\dd", getattr(func, "__name__", "")):
+            given = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
+            if given.get("bias") is not None and len(given["bias"]) != result.shape[1 - given["weight"].ndim]:
+                raise ValueError("the convolution's bias has another length than its channels")
+        return result
 
 
 def find_axes(program: Program, build: Builder) -> Axes:
@@ -91,7 +105,8 @@ class _Search:
         )
 
     def _run(self, call: Call) -> None:
-        call.run(_filled_in(call) if self._fills_in else call.inputs)
+        with _CheckingBiases():
+            call.run(_filled_in(call) if self._fills_in else call.inputs)
 
     def _holds_for_real(self, group: Group, sizes: Sizes) -> bool:
         """Whether the group may double alone. Torch checks little of an indexing op's shapes without values."""

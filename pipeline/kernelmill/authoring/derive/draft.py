@@ -91,7 +91,10 @@ class Draft:
     def call_at(self, case: Case) -> Call:
         if self._outruns_the_code and not self.made:
             return replace(self.call, inputs=self.reference().inputs(case))
-        return self._build(self.axes.values(self.program, case.axes), "cpu")
+        call = self._build(self.axes.values(self.program, case.axes), "cpu")
+        drawn = [name for name, tensor in call.tensors.items() if is_index(tensor) and name not in self.made]
+        own = self.reference().inputs(case) if drawn and self.made else {}  # the code's may be out of range here
+        return replace(call, inputs=call.inputs | {name: own[name] for name in drawn if own})
 
     def state_integers(self) -> None:
         """Has the judge draw the indices, slots and lengths whose rules are found. `call.run` must take any sizes."""
@@ -148,6 +151,9 @@ class Draft:
         if not (small := self.small_case()):
             self.notes.append("Even its smallest case is large, so it was tried on shapes alone. It needs a GPU.")
             return
+        if any(is_index(self.call.tensors[name]) for name in self.made):  # the code's own offsets may not fit `small`
+            self._narrow_axes()
+            small = self.small_case() or small
         self._watch_one_call(small)
         self._narrow_values(small)
         self._narrow_axes()

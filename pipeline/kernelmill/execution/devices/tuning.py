@@ -9,6 +9,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakSet
 
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
@@ -39,6 +40,7 @@ class _Winners(dict[Any, Any]):
 
 
 _in_use: dict[tuple[int, Any], _Winners] = {}
+_tuners: WeakSet[Autotuner] = WeakSet()
 
 
 def install() -> None:
@@ -48,6 +50,7 @@ def install() -> None:
     def _run(original: Hook, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(tuner.cache, _Winners):
             tuner.cache = _Winners()
+            _tuners.add(tuner)
         winners, tuner.configs_timings = tuner.cache, {}
         tuner.cache_results = False  # made-up scores must not reach Triton's cache on disk
         winners.used = None
@@ -103,6 +106,12 @@ def by_the_clock() -> Callable[[], None]:
             tuner.cache.clear()
 
     return forget
+
+
+def forget_winners() -> None:
+    """For the tuners in modules that a kernel file imports, which are not imported again with it."""
+    for tuner in _tuners:
+        tuner.cache = _Winners()
 
 
 def begin_call() -> None:

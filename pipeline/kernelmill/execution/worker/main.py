@@ -98,6 +98,7 @@ class _Host:
         if self._tracer_fault:
             raise self._tracer_fault
         self._earlier, is_first = EarlierResults(), _MODULE not in sys.modules
+        tuning.forget_winners()
         # A baseline's imports are trusted to leave the device alone, so they keep no timer waiting.
         with NoRecordedArithmetic(self.device) if self._tampering else self._notices.compiling():
             self._function = resolve(load.function) if load.source is None else self._import(load.source)

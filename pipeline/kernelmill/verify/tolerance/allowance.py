@@ -124,6 +124,16 @@ class Allowance:
             if self._depth == THOROUGH:
                 for spread, result in zip(self._spreads, self._repeat(Disturbance(flushes=True), 0), strict=False):
                     spread.add_flushed(result)
+                self._add_narrow_scalars()
+
+    def _add_narrow_scalars(self) -> None:
+        """A kernel gets a Python float as float32. Then `1 - beta` is off by 1e-5 of itself for a beta of 0.999."""
+        floats = {name: value for name, value in self._inputs.items() if type(value) is float}
+        narrow = dict(zip(floats, torch.tensor([*floats.values()], dtype=torch.float32).tolist(), strict=True))
+        if narrow != floats:
+            results = self._run(Disturbance(), self._decisions.repeated(), narrow)
+            for spread, result in zip(self._spreads, results, strict=False):
+                spread.add_exact(result)
 
     def _numbers(self, counts: dict[int, int]) -> range:
         return range(counts[FEW] if self._depth == THOROUGH else 0, counts[self._depth])
@@ -187,10 +197,12 @@ class Allowance:
             if results:
                 yield results
 
-    def _run(self, disturbance: Disturbance, decisions: Decisions) -> list[torch.Tensor]:
+    def _run(self, disturbance: Disturbance, decisions: Decisions, scalars: Inputs | None = None) -> list[torch.Tensor]:
         """Nothing if the reference does not survive the errors."""
         with contextlib.suppress(SpecError):
-            results = self._reference.widened(self._inputs, Widening(disturbance, decisions), self._dtypes)
+            results = self._reference.widened(
+                self._inputs | (scalars or {}), Widening(disturbance, decisions), self._dtypes
+            )
             if _same_shapes(results, self.truths):
                 return results
         return []

@@ -46,6 +46,11 @@ class Spread:
             beyond = torch.minimum(finite_sizes(moved), finite_sizes(moved - foretold))
             self._noise = self._noise.maximum(beyond * (_NONLINEARITY_LIMIT / NOISE_LIMIT))
 
+    def add_exact(self, result: torch.Tensor) -> None:
+        """Of a run whose error a right kernel may make to the digit, so that it needs little margin."""
+        if self.is_smooth and self._dtype != torch.float64:
+            self._noise = self._noise.maximum(finite_sizes(result - self._truth) * (_NONLINEARITY_LIMIT / NOISE_LIMIT))
+
     def add_flushed(self, result: torch.Tensor) -> None:
         """A softmax weight of 1e-39 may be 0, and with it a whole row of products that float32 could hold."""
         if self.is_smooth and self._dtype != torch.float64:
