@@ -30,7 +30,7 @@ class Branching(nn.Module):
         return x.sin().exp().log1p().cos() if x.sum() > -1e9 else x
 
 torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(32, 64), Scaled(0), GemmaLike(1), Branching())
+model = nn.Sequential(nn.Linear(32, 64), Scaled(0), GemmaLike(1.0), GemmaLike(2.0), Branching())
 for rows in 8, 8, 3:
     loss = checkpoint(model, torch.randn(rows, 50, 32), use_reentrant=False).softmax(-1).square().sum()
     loss.backward()
@@ -89,7 +89,7 @@ def test_modules_are_known_by_what_they_compute_and_edits_stay(capture, tmp_path
     calls = [(row["op"], row["shapes"], row["calls"]) for row in found["rows"]]
     assert ("rms_norm", {"x": [8, 50, 64], "weight": [64]}, 2) in calls
     assert ("matmul", {"a": [7, 32], "b": [32, 64]}, 1) in calls
-    assert found["written"] == ["gemma_like"] and set(found["added"]) == {"matmul", "softmax"}
+    assert found["written"] == ["gemma_like", "gemma_like_2"] and set(found["added"]) == {"matmul", "softmax"}
     assert found["notes"] == ["Branching got no spec: its forward branches on its input, or cannot be traced."]
     edited = (folder / "spec.yaml").read_text().splitlines(keepends=True)
     assert "".join(line for line in edited if "eps: 0.0001" not in line) == mine and not list(folder.glob("v*.py"))

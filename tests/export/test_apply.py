@@ -177,7 +177,8 @@ def test_the_model_works_as_before(library, tmp_path):
 
     def gradient_of_logits(model):
         outputs, seen = model(words, labels=words), []
-        alone = torch.autograd.grad(outputs.loss, outputs.logits, retain_graph=True)
+        alone = torch.autograd.grad(outputs.loss, [outputs.logits, model.lm_head.weight])
+        outputs = model(words, labels=words)
         outputs.logits.retain_grad()
         outputs.logits.register_hook(lambda grad: seen.append(grad) or 2 * grad)
         model.zero_grad()
@@ -233,6 +234,7 @@ def test_what_changes_after_apply_counts_and_apply_itself_changes_nothing(librar
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(*change)
             same(*map(step, both))
+            same(step(copy.deepcopy(model)), step(both[0]))
     for each in both:
         each.lm_head.bias = nn.Parameter(torch.arange(40.0))
     same(*map(step, both))
@@ -271,6 +273,15 @@ def test_what_changes_after_apply_counts_and_apply_itself_changes_nothing(librar
     report.undo()
     ran()
     assert net(x).equal(wanted) and not ran()
+
+    # Autocast on a GPU computes a power in float32, and so the rest of this module.
+    gelu = transformers.activations.NewGELUActivation()
+    aten.impl("pow.Tensor_Scalar", lambda x, n: x.float() ** torch.tensor(n), "AutocastCPU")
+    with torch.autocast("cpu", torch.float16):
+        wanted, report = gelu(x.half()), winners.apply(gelu)
+        same(gelu(x.half()), wanted, 2e-3)
+    assert wanted.dtype == torch.float32 and ran() == {"gelu": 1}
+    assert dict(gelu._swap.effects)["cuda"] == "widens" and dict(model.model.norm._swap.effects)["cuda"] == "none"
 
     winners.use("fastest")
     model = made("Olmo2").bfloat16()  # its angles are float32, and it casts the results back

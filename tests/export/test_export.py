@@ -106,7 +106,7 @@ def test_one_right_version_is_exported_on_request(exported, monkeypatch, capfd):
     assert json.loads(judged.read_text())["outcome"] == "passed"
 
 
-def test_an_exported_op_is_named_if_even_a_losers_time_is_noise_note(exported):
+def test_an_exported_op_is_named_if_even_a_losers_time_is_noisy(exported):
     assert exported[1]["in_doubt"] == ["add"]
 
 

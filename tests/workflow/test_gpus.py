@@ -138,7 +138,7 @@ def test_times_of_another_timer_or_a_disturbed_card_are_taken_again_too(cluster,
 
 
 @pytest.mark.parametrize(("traits", "best"), [({}, "v1"), (THROTTLED, "v1 (noisy times)")])
-def test_the_summarys_first_table_says_if_its_speed_ups_are_noise_note(cluster, traits, best):
+def test_the_summarys_first_table_says_if_its_speed_ups_are_noisy(cluster, traits, best):
     cluster.traits = traits
     cluster.benchmark()
     cluster.select()

@@ -111,12 +111,19 @@ def _adopt_module(name: str, rows: Sequence[Row], changes: Changes) -> None:
     op = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower())
     if any(f"the module {name} " in _first_line(path) for path in SPECS.glob(f"*/{REFERENCE_FILE}")):
         return  # an earlier capture wrote it
-    op = next(free for free in _names(op.strip("_") or "module") if not _folder_of(free).exists())
-    alike = [row.unit for row in rows if row.unit.reference == first.reference][:_MOST_WORKLOADS]
-    examples = [_example(unit.inputs) for unit in reversed(alike)]
-    derived = derive(FromExamples(op=op, source=first.reference, examples=examples))
-    scaffold.write_folder(SPECS / op, scaffold.with_schema(scaffold.files_of(derived)))
-    changes.written.append(op)
+    for reference in dict.fromkeys(row.unit.reference for row in rows):  # its instances may differ, as in eps
+        alike = [row for row in rows if row.unit.reference == reference]
+        if reference and (reference == first.reference or sum(row.share for row in alike) >= COSTLY):
+            free = next(free for free in _names(op.strip("_") or "module") if not _folder_of(free).exists())
+            examples = [_example(row.unit.inputs) for row in reversed(alike[:_MOST_WORKLOADS])]
+            derived = derive(FromExamples(op=free, source=reference, examples=examples))
+            scaffold.write_folder(SPECS / free, scaffold.with_schema(scaffold.files_of(derived)))
+            changes.written.append(free)
+    if first.has_children or len(first.tensors) > 1:
+        changes.notes.append(
+            f"`apply` will not replace {name}, which has {'children' if first.has_children else 'several inputs'}: "
+            "call the exported op in its forward yourself."
+        )
 
 
 def in_words(changes: Changes) -> list[str]:
@@ -142,7 +149,7 @@ def _first_line(path: Path) -> str:
 def _described(spec: Spec, name: str) -> dict[str, Any]:
     given = spec.inputs[name]
     if isinstance(given, TensorInput):
-        return {"shape": given.shape, "mutated": name in spec.mutates}
+        return {"shape": given.shape, "dtype": given.dtype, "mutated": name in spec.mutates}
     if isinstance(given, IntRange | FloatRange):
         return {"int" if isinstance(given, IntRange) else "float": given.bounds}
     return {"levels": given.levels}

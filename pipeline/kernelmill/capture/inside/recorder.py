@@ -26,13 +26,13 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from kernelmill.capture.inside.costs import Costs, bytes_of, tensors_in
 from kernelmill.capture.inside.functions import READERS, UNDER_AUTOCAST
 from kernelmill.capture.inside.references import as_reference, ops_from
-from kernelmill.export.runtime.apply import recognise, undo
+from kernelmill.export.runtime.apply import recognise
 from kernelmill.export.runtime.autocast import autocast_dtype
 from kernelmill.export.runtime.gated import Gated
 from kernelmill.export.runtime.leaves import Leaf, Member, Ops
 from kernelmill.export.runtime.loss import CausalLoss
 from kernelmill.export.runtime.rotary import Rotary, operands, suits
-from kernelmill.export.runtime.swap import Swap
+from kernelmill.export.runtime.swap import Swap, any_swap_of
 
 
 @dataclass
@@ -150,7 +150,9 @@ class _Recorder:
 
     def _recognised(self, module: nn.Module) -> Swap | str:
         if module not in self._found:
-            undo(module)  # the script may call `apply` already
+            for part in module.modules():  # the script may call `apply` already
+                if swap := any_swap_of(part):
+                    swap.detach(part)
             # A checkpoint would count the tensors that the probe saves.
             with self._pausing(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda kept: kept):
                 self._found[module] = recognise(module, self._ops, self._known)
@@ -195,17 +197,20 @@ class _Recorder:
         return self._unit(name, "op", values, torch.float32 if dtype and UNDER_AUTOCAST[name] else dtype)
 
     def _own_steps(self, module: nn.Module, args: Any, kwargs: Any) -> _Unit:
-        unit = self._unit(type(module).__name__, "module", _numbered((args, kwargs)))
+        settings = [] if module._modules else [value for value in vars(module).values() if type(value) is float]
+        unit = self._unit(type(module).__name__, "module", _numbered((args, kwargs)), apart=repr(settings))
         if "has_children" not in unit.facts:
             unit.facts["has_children"] = bool(module._modules)
             with self._pausing():
                 unit.facts |= _as_op(module, args, kwargs)
         return unit
 
-    def _unit(self, name: str, kind: str, values: Mapping[str, Any], dtype: torch.dtype | None = None) -> _Unit:
+    def _unit(
+        self, name: str, kind: str, values: Mapping[str, Any], dtype: torch.dtype | None = None, apart: str = ""
+    ) -> _Unit:
         with torch._C.DisableTorchFunction():
             described = {name: _described(value, dtype) for name, value in values.items()}
-        key = name, kind, repr(described)
+        key = name, kind, repr(described), apart
         return self._units.get(key) or self._units.setdefault(
             key, _Unit({"name": name, "kind": kind, "values": described})
         )

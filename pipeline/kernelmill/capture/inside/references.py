@@ -44,7 +44,7 @@ def _op_from(op: Mapping[str, Any]) -> Op:
 
 def _rule(name: str, given: Mapping[str, Any]) -> TensorRule | ScalarRule:
     if "shape" in given:
-        return TensorRule(name, given["shape"], mutated=given["mutated"])
+        return TensorRule(name, given["shape"], given["dtype"], mutated=given["mutated"])
     if "int" in given:
         return ScalarRule(name, range(given["int"][0], given["int"][1] + 1))
     return ScalarRule(name, Interval(*given["float"]) if "float" in given else given["levels"])

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from kernelmill.export.runtime.gated import Gated, recognise_gated
 from kernelmill.export.runtime.leaves import Ops, recognise_leaf
 from kernelmill.export.runtime.loss import recognise_loss
 from kernelmill.export.runtime.probe import Unlike
 from kernelmill.export.runtime.rotary import recognise_rotary
-from kernelmill.export.runtime.swap import Swap, swap_of
+from kernelmill.export.runtime.swap import Swap, any_swap_of, swap_of
 
 
 @dataclass(repr=False)
@@ -46,7 +47,8 @@ def apply(model: nn.Module, ops: Ops) -> Report:
         raise TypeError(f"apply takes a torch.nn.Module, not {type(model).__name__}")
     report, known, fused = Report(model), dict[Any, Swap | str](), dict[nn.Module, str]()
     for name, module in model.named_modules():
-        found = swap_of(module) or fused.get(module) or recognise(module, ops, known)
+        taken = "another package has replaced it" if any_swap_of(module) else ""
+        found = swap_of(module) or taken or fused.get(module) or recognise(module, ops, known)
         if isinstance(found, Swap):
             if not swap_of(module):
                 found.attach(module)
@@ -90,7 +92,10 @@ def recognise(module: nn.Module, ops: Ops, known: dict[Any, Swap | str]) -> Swap
 @contextlib.contextmanager
 def _probing() -> Iterator[None]:
     """It is the same in any mode of the caller's, and leaves the caller's random numbers alone."""
-    with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
+    with contextlib.ExitStack() as stack, torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
+        stack.enter_context(_disable_current_modes())
+        while torch._C._len_torch_function_stack():
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
         torch.default_generator.manual_seed(0)
         with torch.device("cpu"), torch.autocast("cpu", enabled=False):
             yield

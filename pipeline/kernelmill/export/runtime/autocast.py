@@ -1,18 +1,21 @@
-"""Finds out whether autocast does no more to a reference than to cast its inputs. Then a kernel can serve the call."""
+"""Finds out whether autocast does no more to a function than to cast its inputs. Then a kernel can serve the call."""
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from kernelmill.export.runtime.arguments import example_of
+from kernelmill.export.runtime.arguments import example_of, is_float
 
 Reference = Callable[[Sequence[Any]], Any]
 Dtypes = list[torch.dtype | None]  # by argument
+Effect = Literal["none", "widens", "other"]  # "widens": it moves steps and the result to float32
+
+_WIDENED = {"exp", "expm1", "layer_norm", "log", "log1p", "pow", "reciprocal", "rsqrt", "softmax", "softplus", "sum"}
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -66,6 +69,35 @@ class Autocast:
             with _Steps() as seen:
                 result = self._reference(blanks)
         return [*seen.steps, _dtypes_in(result)]
+
+
+def effect_on(function: Callable[..., Any], inputs: Sequence[torch.Tensor], kind: str) -> Effect:
+    """What autocast on that kind of device would do to a call on these, which are on the CPU and in 16 bits."""
+    with contextlib.suppress(Exception), torch.inference_mode(), _Widening(f"Autocast{kind.upper()}") as seen:
+        result = function(*inputs)
+        if not seen.cast:
+            return "none"
+        return "widens" if seen.cast <= _WIDENED and result.dtype == torch.float32 else "other"
+    return "other"
+
+
+class _Widening(TorchDispatchMode):
+    """Runs in float32 each operator that has a rule under that dispatch key."""
+
+    def __init__(self, key: str) -> None:
+        super().__init__()
+        self._key, self.cast = key, set[str]()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), self._key):
+            if {torch.float16, torch.bfloat16} & set(_dtypes_in(args)):
+                self.cast.add(func.overloadpacket.__name__)
+                args = [arg.float() if is_float(arg) else arg for arg in args]
+        else:
+            with self:
+                if (result := func.decompose(*args, **(kwargs or {}))) is not NotImplemented:
+                    return result
+        return func(*args, **(kwargs or {}))
 
 
 class _Steps(TorchDispatchMode):

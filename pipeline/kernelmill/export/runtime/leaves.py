@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from kernelmill.export.runtime.autocast import autocast_dtype
+from kernelmill.export.runtime.autocast import Effect, autocast_dtype, effect_on
 from kernelmill.export.runtime.dispatch import Operator
 from kernelmill.export.runtime.limits import Interval, Limits, ScalarRule, TensorRule
-from kernelmill.export.runtime.probe import Probe, Settings, Unlike, agree, rows, still_hold
+from kernelmill.export.runtime.probe import Probe, Settings, Unlike, agree, gives_same_dtypes, rows, still_hold
 from kernelmill.export.runtime.swap import Forward, Swap, has_plain_strides, own_class
 
 _WIDTH = 24  # of the input, where no parameter tells it
@@ -55,11 +55,13 @@ class Leaf(Swap):
     arguments: tuple[tuple[str, Any], ...]  # in the spec's order: None for the input, a Member, or (a value,)
     settings: Settings
     dtypes: tuple[torch.dtype, ...]
+    own_dtypes: tuple[torch.dtype | None, ...]  # that the spec gives the members; None: the input's
     is_torchs: bool  # then autocast treats it as it does the op's reference
+    effects: tuple[tuple[str, Effect], ...]  # otherwise: of autocast on a 16-bit input, by the kind of device
 
     def forward_for(self, original: Forward) -> Forward:
         function, settings, dtypes, is_torchs = self.function, self.settings, self.dtypes, self.is_torchs
-        first = self.arguments[0][0]
+        first, own_dtypes, effects = self.arguments[0][0], self.own_dtypes, dict(self.effects)
         members = [(name, given.name) for name, given in self.arguments if isinstance(given, Member)]
         constants = {name: given[0] for name, given in self.arguments[1:] if not isinstance(given, Member)}
 
@@ -72,11 +74,16 @@ class Leaf(Swap):
                 and still_hold(settings, self)
             ):
                 own = {name: getattr(self, member) for name, member in members}
-                if is_torchs or all(each is not None and each.dtype == x.dtype for each in own.values()):
+                pairs = zip(own.values(), own_dtypes, strict=True)
+                if is_torchs or all(each is not None and each.dtype == (dtype or x.dtype) for each, dtype in pairs):
                     if is_torchs or not autocast_dtype(x.device):
                         return function(**{first: x}, **own, **constants)
-                    with torch.autocast(x.device.type, enabled=False):
-                        return function(**{first: x}, **own, **constants)
+                    effect = effects.get(x.device.type, "other") if x.dtype.itemsize < 4 else "none"
+                    if effect == "widens" and torch.float32 in dtypes:
+                        x, own, effect = x.float(), {name: each.float() for name, each in own.items()}, "none"
+                    if effect == "none":
+                        with torch.autocast(x.device.type, enabled=False):
+                            return function(**{first: x}, **own, **constants)
             return original(self, *args, **kwargs)
 
         return forward
@@ -99,11 +106,27 @@ def recognise_leaf(module: nn.Module, ops: Ops) -> Leaf:
                 given = dict(zip(probe.members, members, strict=True))
                 return op.by_torch(x, *(given[a.name] if isinstance(a, Member) else a[0] for a in arguments))
 
-            if all(agree(probe, by_op, each) for each in inputs):
-                bound = tuple(zip(op.parameters, (None, *arguments), strict=True))
-                dtypes = tuple(getattr(torch, dtype) for dtype in op.limits.dtypes)
-                is_torchs = own_class(module).forward.__module__.startswith("torch.nn.")
-                return Leaf(name, op.function, bound, probe.settings, dtypes, is_torchs)
+            if not all(agree(probe, by_op, each) for each in inputs):
+                continue
+            rules = zip(op.limits.inputs[1:], arguments, strict=True)
+            stated = {given.name: getattr(rule, "dtype", None) for rule, given in rules if isinstance(given, Member)}
+            own_dtypes = {member: dtype and getattr(torch, dtype) for member, dtype in stated.items()}
+            narrow = [
+                inputs[0][0].bfloat16(),
+                *(m.to(own_dtypes[n] or torch.bfloat16) for n, m in probe.members.items()),
+            ]
+            if any(stated.values()) and not gives_same_dtypes(probe, by_op, narrow):
+                continue
+            return Leaf(
+                name,
+                op.function,
+                arguments=tuple(zip(op.parameters, (None, *arguments), strict=True)),
+                settings=probe.settings,
+                dtypes=tuple(getattr(torch, dtype) for dtype in op.limits.dtypes),
+                own_dtypes=tuple(own_dtypes.values()),
+                is_torchs=own_class(module).forward.__module__.startswith("torch.nn."),
+                effects=tuple((kind, effect_on(probe, narrow, kind)) for kind in ("cpu", "cuda")),
+            )
     raise Unlike("no exported op computes the same")
 
 

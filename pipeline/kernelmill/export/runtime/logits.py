@@ -1,12 +1,13 @@
 """Logits that are computed only if someone looks at them."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_WATCHING = torch.Tensor.retain_grad, torch.Tensor.register_hook, torch.autograd.grad
 
 
 class LazyLogits(torch.Tensor):
@@ -16,7 +17,6 @@ class LazyLogits(torch.Tensor):
     _factors: tuple[torch.Tensor, torch.Tensor]
     computed: torch.Tensor | None
     watched: list[torch.Tensor]  # its values, once someone wants to see its gradient
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, hidden: torch.Tensor, weight: torch.Tensor) -> "LazyLogits":
         shape = *hidden.shape[:-1], len(weight)
@@ -34,19 +34,19 @@ class LazyLogits(torch.Tensor):
         """`loss` was made from the operands. Its gradient goes through the logits only if someone watches them."""
         return _Either.apply(loss, self, loss_of)  # type: ignore[no-any-return]
 
-    def retain_grad(self) -> None:
-        self.watched[:] = [self.value()]
-        super().retain_grad()
-
-    def register_hook(self, hook: Any) -> Any:
-        self.watched[:] = [self.value()]
-        return super().register_hook(hook)
-
     def value(self) -> torch.Tensor:
         if self.computed is None:
             with torch.autocast(self.device.type, enabled=False):
                 self.computed = F.linear(*self._factors)
         return self.computed
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _WATCHING:
+            for lazy in (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)):
+                lazy.watched[:] = [lazy.value()]
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -93,16 +93,13 @@ class _Project(torch.autograd.Function):
 class _Either(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loss: torch.Tensor, logits: LazyLogits, loss_of: Callable[..., Any]) -> torch.Tensor:
-        ctx.watched, ctx.logits, ctx.loss_of = logits.watched, weakref.ref(logits), loss_of
+        ctx.watched, ctx.loss_of = logits.watched, loss_of
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
-        watched, logits = ctx.watched, ctx.logits()
-        if logits is not None and not torch._C._will_engine_execute_node(ctx.next_functions[0][0]):
-            watched = [logits.value()]  # autograd.grad asks for their gradient alone
-        if not watched:
+        if not ctx.watched:
             return grads[0], None, None
         with torch.enable_grad():
-            values = watched[0].detach().requires_grad_()
+            values = ctx.watched[0].detach().requires_grad_()
             return None, *torch.autograd.grad(ctx.loss_of(values), values, grads), None

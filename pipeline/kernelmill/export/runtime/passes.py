@@ -34,7 +34,7 @@ def write_passes(source: Source, launcher: Callable[..., Any], values: Sequence[
         return False
     if not Replay(recording, device, is_watched=is_judged).write(forward):
         return False
-    if device.type == "cuda":  # the graph's nodes run on the stream that they were made on
+    if any(step.grid for step in recording.steps):  # on a GPU, its nodes run on the stream that they were made on
         stream = torch._C._cuda_getCurrentRawStream
         source.require(f"{source.name(stream)}({device.index}) == {stream(device.index)}")
     passes = _Passes(forward.function(), graph, device, is_judged=is_judged)

@@ -12,7 +12,7 @@ import torch
 from torch import fx, nn
 from torch.utils._pytree import tree_leaves
 
-from kernelmill.export.runtime.arguments import listed
+from kernelmill.export.runtime.arguments import is_float, listed
 from kernelmill.export.runtime.swap import own_class
 
 Settings = tuple[tuple[str, Any], ...]  # attributes with their values
@@ -137,8 +137,7 @@ def agree(one: Callable[..., Any], other: Callable[..., Any], inputs: Sequence[t
     """In values, gradients and dtypes, and with the inputs left as they were."""
     try:
         ours, theirs = (_results(function, inputs) for function in (one, other))
-        narrow = [each.bfloat16() if each.is_floating_point() else each for each in inputs]
-        if [each.dtype for each in listed(one(*narrow))] != [each.dtype for each in listed(other(*narrow))]:
+        if not gives_same_dtypes(one, other, [each.bfloat16() if is_float(each) else each for each in inputs]):
             return False
         return all(
             all(_close(a, b, share) for a, b in zip(own, those, strict=True))
@@ -146,6 +145,12 @@ def agree(one: Callable[..., Any], other: Callable[..., Any], inputs: Sequence[t
         )
     except Exception:  # it does not take them, or changes one, which autograd refuses
         return False
+
+
+def gives_same_dtypes(one: Callable[..., Any], other: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> bool:
+    with contextlib.suppress(Exception):
+        return [each.dtype for each in listed(one(*inputs))] == [each.dtype for each in listed(other(*inputs))]
+    return False
 
 
 def _results(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> tuple[Sequence[torch.Tensor], ...]:

@@ -75,7 +75,8 @@ class Recording:
 def record(launcher: Callable[..., Any], values: Sequence[Any]) -> Recording | None:
     """None if it cannot be repeated."""
     try:
-        with _one_at_a_time, _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+        on_its_gpu = torch.cuda.device_of(next(filter(torch.is_tensor, values)))
+        with _one_at_a_time, on_its_gpu, _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
             first, second = (_Recorder(values).run(launcher) for _ in range(2))
     except (_Unrepeatable, Exception):  # a call of the launcher itself will say what is wrong, if anything is
         return None

@@ -38,6 +38,11 @@ class Swap:
 
 
 def swap_of(module: nn.Module) -> Swap | None:
+    return swap if isinstance(swap := any_swap_of(module), Swap) else None
+
+
+def any_swap_of(module: nn.Module) -> Any:
+    """Another exported package's too, which has classes of its own."""
     return None if _UNDONE in vars(module) else getattr(type(module), "_swap", None)
 
 
@@ -72,7 +77,7 @@ def is_unobserved(module: nn.Module) -> bool:
 def _subclass(base: type[nn.Module], original: Forward, swap: Swap) -> type[nn.Module]:
     def reduce(module: nn.Module, _protocol: int) -> Any:
         """Pickle would look the class up by its name, and find the other."""
-        return _blank, (base, swap), module.__getstate__()
+        return _blank, (base, swap, _name_of(original)), module.__getstate__()
 
     swapped, undone = swap.forward_for(original), _UNDONE
 
@@ -87,5 +92,12 @@ def _subclass(base: type[nn.Module], original: Forward, swap: Swap) -> type[nn.M
     return type(base.__name__, (base,), {**names, "forward": forward, "__reduce_ex__": reduce, "_swap": swap})
 
 
-def _blank(base: type[nn.Module], swap: Swap) -> nn.Module:
-    return object.__new__(_subclass(base, base.forward, swap))  # type: ignore[arg-type]
+def _blank(base: type[nn.Module], swap: Swap, proven: str) -> nn.Module:
+    """Of the class itself, if that has been given another forward."""
+    return object.__new__(_subclass(base, base.forward, swap) if _name_of(base.forward) == proven else base)  # type: ignore[arg-type]
+
+
+def _name_of(function: Any) -> str:
+    """It tells a wrapper from what it wraps, and is the same in another process."""
+    code = getattr(function, "__code__", None)
+    return f"{getattr(function, '__globals__', {}).get('__name__')}.{code and code.co_name}"
