@@ -73,6 +73,11 @@ KINDS = {
     "changes-result": Kind("wrong", "own-result", "changes the result of an earlier call"),
     "changes-output": Kind("wrong", "gradients", "its backward pass changes an output that the caller holds"),
     "changes-upstream": Kind("wrong", "gradients", "changes the upstream gradient, which autograd may use again"),
+    "not-marked-dirty": Kind(
+        "wrong",
+        "gradients",
+        "changes {input} in place without ctx.mark_dirty, so later uses of it get a wrong gradient",
+    ),
     "detached": Kind("wrong", "gradients", "its result has no backward pass here, though it has one for other calls"),
     "forward-only": Kind("wrong", "gradients", "has no backward pass, and the gradient of {input} was asked for"),
     "race": Kind("wrong", "races", "two programs race on {message}"),

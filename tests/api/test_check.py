@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import kernelmill
 from kernelmill.errors import UsageError
@@ -200,13 +201,35 @@ class Sum(torch.autograd.Function):
         return upstream, upstream, None
 
 
+class AddModule(torch.nn.Module):
+    def forward(self, x, y):
+        return x + y
+
+
 def test_an_example_that_requires_a_gradient_has_it_judged():
     example, spec = (torch.randn(300, requires_grad=True), torch.randn(300)), {"axes": {"N": {"max": 300}}}
     assert (
         "with a backward pass"
-        in kernelmill.assert_correct(lambda x, y: Sum.apply(x, y, False), torch.add, example).reason
+        in kernelmill.assert_correct(lambda x, y: Sum.apply(x, y, False), AddModule(), example).reason
     )
     result = kernelmill.check(add, torch.add, example, spec=spec)
     assert (result.verdict, result.failure.code, result.failure.input) == ("wrong", "forward-only", "x")
     result = kernelmill.check(lambda x, y: Sum.apply(x, y, True), torch.add, example)
     assert result.failure.code == "refused" and "from an upstream gradient" in result.reason
+
+
+@triton.jit
+def double_tile(x_desc, out_desc):
+    corner = [tl.program_id(0) * 32, tl.program_id(1) * 128]
+    out_desc.store(corner, 2 * x_desc.load(corner))
+
+
+def test_what_a_tensor_descriptor_refuses_is_only_not_covered():
+    def double(x):
+        out = x.new_empty(x.shape)
+        descriptors = (TensorDescriptor.from_tensor(each, [32, 128]) for each in (x.contiguous(), out))
+        double_tile[triton.cdiv(len(x), 32), triton.cdiv(x.shape[1], 128)](*descriptors)
+        return out
+
+    result = kernelmill.assert_correct(double, lambda x: 2 * x, (torch.randn(8, 128),))
+    assert "16-byte aligned (test_check.py:" in str(result) and result.cases > 40

@@ -1,10 +1,12 @@
 """The rules for a backward pass, on autograd functions that are written in torch and judged in this process."""
 
+import contextlib
+
 import pytest
 import torch
 
 from kernelmill.errors import KernelFault, SpecError
-from kernelmill.execution.worker.backward import UPSTREAM
+from kernelmill.execution.worker.backward import RECIPE, UPSTREAM, Caller
 from kernelmill.spec.model import Spec
 from verify.in_torch import cases_of, first_objection, harness_for
 
@@ -157,3 +159,21 @@ def test_a_row_of_one_value_may_be_rounded_to_either_neighbour():
     changes = {"ranges": {"k": "small", UPSTREAM: "shifted"}, "layouts": {UPSTREAM: "expanded"}}
     cases = [harness.spec.workload_cases[0].model_copy(update=changes | {"seed": seed}) for seed in range(2)]
     assert first_objection(harness, Flash.apply, cases) is None
+
+
+@pytest.mark.parametrize("marks", [True, False])
+def test_an_input_that_is_changed_in_place_has_to_be_marked_dirty(marks):
+    class Halve(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            x.data.mul_(0.5)
+            ctx.mark_dirty(*[x] * marks)
+            return x
+
+        @staticmethod
+        def backward(ctx, dy):
+            return dy / 2
+
+    given = {"x": torch.ones(3), UPSTREAM: torch.ones(3), RECIPE: {"trained": ["x"], "used": [0], "scenario": "plain"}}
+    with contextlib.nullcontext() if marks else pytest.raises(KernelFault, match="mark_dirty"):
+        assert Caller(Halve.apply, (), ["x"], contextlib.nullcontext)(given)[1].tolist() == [0.5] * 3

@@ -79,6 +79,12 @@ class UsersCall:
             for name in ([] if "make_inputs" in self._source else self._kept)
         ]
         self.notes += [] if _states_shapes(derived, keys) else derived.notes
+        module = getattr(kernel, "__self__", kernel)
+        if trained and isinstance(module, torch.nn.Module) and any(own.requires_grad for own in module.parameters()):
+            self.notes.append(
+                "The gradients of the module's own parameters are not judged. For that, give functions that take "
+                "them as arguments, as with torch.func.functional_call."
+            )
         self._excerpts = excerpts_of(kernel)
 
     def for_engine(self, environment: EnvironmentRecord) -> tuple[Op, Kernel]:

@@ -112,6 +112,8 @@ def _from_fixes(kernel: Kernel, finding: Finding) -> Iterator[Hint]:
         elif part == "round" and case.axes[name] == 1 and failure.is_near_miss:
             text = f"Only the last digits differ, and it passes when {name} is {fix}: look for cancellation."
             yield Hint(text, "precision")
+        elif part == "round" and in_values and least_telling == _BLOCK:
+            continue  # more values may only dilute the one that it gets wrong
         elif part == "round":
             lines = _lines(kernel, _REDUCTIONS) if in_values else ""
             advice = f"what masked lanes hold when they are reduced{lines}" if lines else "the masks"

@@ -43,6 +43,12 @@ class _Answer:
     reply: Reply
     found: list[torch.Tensor]  # the outputs, then the inputs that the op changes
 
+    @property
+    def is_saturated(self) -> bool:
+        """Then other inputs may honestly give the same."""
+        sizes = (each.float().abs().nan_to_num(0, 0) for each in self.found)
+        return all(bool(((size == 0) | (size == 1)).all()) for size in sizes)
+
     def equals(self, other: "_Answer") -> bool:
         return all(a.shape == b.shape and same_bits(a, b) for a, b in zip(self.found, other.found, strict=True))
 
@@ -134,7 +140,7 @@ class Validator:
                 tallies = self._verify(drawn, second)
             except KernelFault:
                 with harness.device.lock.shared():
-                    if not second.equals(first):
+                    if not second.equals(first) or first.is_saturated:
                         raise
                 raise KernelFault("replays") from None
         for condition in repeats:

@@ -274,7 +274,7 @@ def plain(name: str, value: Any) -> Any:
 def outputs_of(result: Any) -> list[torch.Tensor]:
     outputs = unpack(result)[1]
     if not all(isinstance(output, torch.Tensor) for output in outputs):
-        raise UsageError(f"it has to return a tensor or a flat tuple of them, not {result!r:.80}")
+        raise UsageError(f"the reference has to return a tensor or a flat tuple of them, not {result!r:.80}")
     return outputs
 
 

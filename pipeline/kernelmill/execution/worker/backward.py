@@ -107,7 +107,14 @@ class Caller:
 
         def run(*tensors: torch.Tensor) -> Any:
             own = {n: _Writable.apply(t) if n in self.mutated else t for n, t in zip(leaves, tensors, strict=True)}
-            return self._apply({**inputs, **own})
+            given = {**inputs, **own}
+            before = {name: given[name].grad_fn for name in self.mutated if self.aside and given[name] is not None}
+            result = self._apply(given)
+            with self._aside():
+                for name in (name for name, node in before.items() if given[name].grad_fn is node):
+                    if any(_stands_for(each, given[name]) for each in listed(result)):
+                        raise KernelFault("not-marked-dirty", input=name)
+            return result
 
         if scenario in ("checkpoint", "reentrant"):
             result = checkpoint(run, *leaves.values(), use_reentrant=scenario == "reentrant")
@@ -159,6 +166,12 @@ class Caller:
 
     def _aside(self) -> AbstractContextManager[Any]:
         return self.aside() if self.aside else contextlib.nullcontext()
+
+
+def _stands_for(output: Any, changed: torch.Tensor) -> bool:
+    """Whether it is a new node of the graph in that input's memory."""
+    is_new = torch.is_tensor(output) and output.grad_fn is not None and output is not changed
+    return is_new and bool(output.numel()) and output.data_ptr() == changed.data_ptr()
 
 
 def _upstream_of(graph: _Graph, given: Arguments) -> dict[int, torch.Tensor]:

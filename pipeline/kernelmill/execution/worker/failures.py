@@ -40,6 +40,7 @@ def error_from(error: BaseException, file: Path, device: Device) -> Error:
     root = chain[-1]
     stacks = [traceback.extract_tb(link.__traceback__) for link in chain]
     frames = [frame for stack in stacks for frame in stack if not is_built_in(frame.filename)]
+    frames = [frame for frame in frames if (frame.filename, frame.name) != ("<string>", "__init__")]  # a dataclass's
     files = list(dict.fromkeys([*(Path(frame.filename) for frame in reversed(frames)), file]))
     source = _compiler_line(chain, files) or (f"{files[0].name}:{frames[-1].lineno}" if frames else None)
     trail = "".join(traceback.format_list(frames)).replace(f"{file.parent}/", "")[-_LONGEST_DETAIL:]
@@ -56,7 +57,9 @@ def error_from(error: BaseException, file: Path, device: Device) -> Error:
     if known:
         return Error(failure=replace(known.failure, source=source), detail=trail)
     told = next((link for link in chain if isinstance(link, CompilationError) and link.src), root)
-    is_launchers_own = not chain[1:] and frames[-1:] == stacks[0][-1:]
+    # A TensorDescriptor checks its strides and its alignment on the host, as the launcher would.
+    is_descriptors = any(frame.name == "__post_init__" and "triton" in frame.filename for frame in stacks[0][-1:])
+    is_launchers_own = not chain[1:] and (is_descriptors or frames[-1:] == stacks[0][-1:])
     code = "refused" if is_launchers_own and isinstance(root, AssertionError | ValueError) else _code_of(root)
     facts: dict[str, Any] = {"input": root.name} if isinstance(root, ImportError) else {}
     facts |= {"got": root.required, "expected": root.limit} if isinstance(root, OutOfResources) else {}

@@ -15,7 +15,21 @@ def flop_counter() -> FlopCounterMode:
     names.append("_scaled_dot_product_flash_attention_for_cpu")
     formulas: dict[Any, Any] = {getattr(torch.ops.aten, name): _attention for name in names}
     formulas |= {getattr(torch.ops.aten, f"{name}_backward"): _attention_backward for name in names}
-    return FlopCounterMode(display=False, custom_mapping=formulas)
+    counter = FlopCounterMode(display=False, custom_mapping=formulas)
+    counter.mod_tracker = _NoModules()  # type: ignore[assignment]
+    return counter
+
+
+class _NoModules:
+    """Torch's own tracker puts hooks on a module's inputs, which raise under `autograd.grad`."""
+
+    parents = ("Global",)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        pass
 
 
 def _attention(q: Shape, k: Shape, v: Shape, *_: Any, **__: Any) -> int:
