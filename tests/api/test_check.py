@@ -72,7 +72,7 @@ def test_a_wrong_value_comes_as_data_with_its_smallest_case_and_its_seed_repeats
     failure = result.failure
     assert (result.passed, result.verdict, failure.code) == (False, "wrong", "wrong-values")
     assert failure.case["axes"] == {"M": 1, "N": 3} and len(failure.place) == 2 and failure.got < failure.expected
-    assert "when they are reduced (test_check.py:21, 22)" in result.hints[-1]
+    assert "when they are reduced (test_check.py:22, 23)" in result.hints[-1]
     with pytest.raises(
         AssertionError, match=r"(?s)zero_padded: wrong\. x = float32\[1, 3\].*--kernelmill-seed="
     ) as again:
