@@ -64,6 +64,7 @@ def test_a_llama_brings_its_ops_with_their_versions_shapes_and_layouts(capture, 
     assert load_spec(tmp_path / "specs/matmul").workload_cases[-1].layouts == {"b": "transposed"}
 
 
+@pytest.mark.slow
 def test_a_loss_is_not_fused_with_a_head_whose_logits_are_capped(capture, tmp_path):
     (script := tmp_path / "model.py").write_text(
         "import torch, transformers\n"
