@@ -79,7 +79,8 @@ def locate_stray_access(harness: Harness, kernel: Kernel, finding: Finding) -> s
 def _from_fixes(kernel: Kernel, finding: Finding) -> Iterator[Hint]:
     case, failure, in_values = finding.case, finding.fault.failure, finding.fault.symptom == "values"
     # A fault that needs certain values also passes where there are too few values to have one of them.
-    least_telling = _BLOCK if any(part == "ranges" for part, _ in finding.fixes) else 3
+    needs_values = any(part == "ranges" for part, _ in finding.fixes)
+    least_telling = _BLOCK if needs_values else 3
     for (part, name), fix in finding.fixes.items():
         if part == "backward":
             assert case.backward
@@ -112,7 +113,7 @@ def _from_fixes(kernel: Kernel, finding: Finding) -> Iterator[Hint]:
         elif part == "round" and case.axes[name] == 1 and failure.is_near_miss:
             text = f"Only the last digits differ, and it passes when {name} is {fix}: look for cancellation."
             yield Hint(text, "precision")
-        elif part == "round" and in_values and least_telling == _BLOCK:
+        elif part == "round" and in_values and needs_values:
             continue  # more values may only dilute the one that it gets wrong
         elif part == "round":
             lines = _lines(kernel, _REDUCTIONS) if in_values else ""

@@ -26,7 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from kernelmill.capture.inside.costs import Costs, bytes_of, tensors_in
 from kernelmill.capture.inside.functions import READERS, UNDER_AUTOCAST
 from kernelmill.capture.inside.references import as_reference, ops_from
-from kernelmill.export.runtime.apply import recognise
+from kernelmill.export.runtime.apply import recognise, undo
 from kernelmill.export.runtime.autocast import autocast_dtype
 from kernelmill.export.runtime.gated import Gated
 from kernelmill.export.runtime.leaves import Leaf, Member, Ops
@@ -150,9 +150,7 @@ class _Recorder:
 
     def _recognised(self, module: nn.Module) -> Swap | str:
         if module not in self._found:
-            for part in module.modules():  # the script may call `apply` already
-                if swap := any_swap_of(part):
-                    swap.detach(part)
+            undo(module, any_swap_of)  # the script may call `apply` already
             # A checkpoint would count the tensors that the probe saves.
             with self._pausing(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda kept: kept):
                 self._found[module] = recognise(module, self._ops, self._known)

@@ -1,7 +1,7 @@
 """Puts the exported ops into a model."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,9 +60,9 @@ def apply(model: nn.Module, ops: Ops) -> Report:
     return report
 
 
-def undo(model: nn.Module) -> None:
+def undo(model: nn.Module, find: Callable[[nn.Module], Any] = swap_of) -> None:
     for module in model.modules():
-        if swap := swap_of(module):
+        if swap := find(module):
             swap.detach(module)
 
 

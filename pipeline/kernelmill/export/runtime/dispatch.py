@@ -181,14 +181,15 @@ class Operator:
         values = self._as_meant(given)
         if self.is_mask:
             return self._mask(values)
-        folding = self._folding(values)
-        is_real = not (self.is_random or any(map(is_fake, tensors_in(values))))
-        if folding and is_real and _needs_gradients(values) and not (plan := self.plan(given)).choice.kernel:
+        if not (folding := self._folding(values)):
+            return self._on_rows(values)
+        may_be_known = _needs_gradients(values) and not (self.is_random or any(map(is_fake, tensors_in(values))))
+        if may_be_known and not (plan := self.plan(given)).choice.kernel:
             # As later calls will be served, since a checkpoint compares what two calls save.
             self.allow_torch(plan)
             self._count("torch", values)
             return self.serve_by_torch(plan, given)[0]
-        return folding.restored(self._on_rows(folding.flat(values))) if folding else self._on_rows(values)
+        return folding.restored(self._on_rows(folding.flat(values)))
 
     def _folding(self, values: Sequence[Any]) -> Folding | None:
         return self.leading.folding(values, self._by_reference) if self.leading else None

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils._device import DeviceContext
 
+from kernelmill.export.runtime.arguments import tensors_in
 from kernelmill.export.runtime.autocast import autocast_dtype
 from kernelmill.export.runtime.choice import on_new_mode
 from kernelmill.export.runtime.dispatch import Operator, Plan
@@ -111,7 +112,7 @@ class Known:
 
         if not (recording := record(plan.serve, values)):
             return False
-        device, rules = next(filter(torch.is_tensor, values)).device, self._operator.limits.inputs
+        device, rules = tensors_in(values)[0].device, self._operator.limits.inputs
         for at in (at for at in self._places if getattr(rules[at], "mutated", False)):
             source.lines.append(f"{source.name(torch.autograd.graph.increment_version)}(t{at})")
         return Replay(recording, device, is_watched=is_judged).write(source)

@@ -109,13 +109,16 @@ def recognise_leaf(module: nn.Module, ops: Ops) -> Leaf:
             if not all(agree(probe, by_op, each) for each in inputs):
                 continue
             rules = zip(op.limits.inputs[1:], arguments, strict=True)
-            stated = {given.name: getattr(rule, "dtype", None) for rule, given in rules if isinstance(given, Member)}
-            own_dtypes = {member: dtype and getattr(torch, dtype) for member, dtype in stated.items()}
+            own_dtypes = {
+                given.name: getattr(torch, rule.dtype) if rule.dtype else None
+                for rule, given in rules
+                if isinstance(rule, TensorRule)
+            }
             narrow = [
                 inputs[0][0].bfloat16(),
                 *(m.to(own_dtypes[n] or torch.bfloat16) for n, m in probe.members.items()),
             ]
-            if any(stated.values()) and not gives_same_dtypes(probe, by_op, narrow):
+            if any(own_dtypes.values()) and not gives_same_dtypes(probe, by_op, narrow):
                 continue
             return Leaf(
                 name,

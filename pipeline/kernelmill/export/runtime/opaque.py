@@ -12,7 +12,6 @@ import torch
 
 from kernelmill.export.runtime.arguments import is_float, parameters_of, save, saved, tensors_in
 from kernelmill.export.runtime.autocast import autocast_dtype
-from kernelmill.export.runtime.training import refuse_second_derivative
 
 Tensors = list[torch.Tensor]
 
@@ -49,7 +48,7 @@ class Opaque:
             lib=library,
         )
         torch.library.register_autograd(self._call, self._differentiate, setup_context=_save, lib=library)
-        torch.library.register_autograd(self._call_backward, refuse_second_derivative, lib=library)
+        torch.library.register_autograd(self._call_backward, _refuse, lib=library)
 
     def __call__(self, *values: Any) -> Tensors:
         return list(self._call(autocast_dtype(torch.device(_device_type(values))), *values))
@@ -76,6 +75,11 @@ class Opaque:
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
     save(ctx, inputs)
     ctx.is_float = list(map(is_float, output))
+
+
+def _refuse(*_: Any) -> None:
+    """It runs torch already, so `use("torch")` would not help."""
+    raise NotImplementedError("this exported op has no second derivative")
 
 
 def _autocast(dtype: torch.dtype | None, values: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:

@@ -47,12 +47,11 @@ class Probe:
     """
 
     def __init__(self, module: nn.Module) -> None:
-        kind, self._read = own_class(module), set[str]()
+        kind, read = own_class(module), set[str]()
         if "forward" in vars(module):
             raise Unlike("another library has wrapped its forward")
         if sum("forward" in vars(each) for each in kind.__mro__ if each is not nn.Module) > 1:
             raise Unlike("it is a subclass with a forward of its own")
-        read = self._read
 
         def noting(own: nn.Module, name: str) -> Any:
             value = kind.__getattribute__(own, name)  # a member or a child comes from __getattr__

@@ -20,6 +20,8 @@ from torch.utils._pytree import tree_map_only
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
+from kernelmill.export.runtime.arguments import tensors_in
+
 ALIGNMENT = 16  # the most that Triton specialises on
 
 _ALLOCATES = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
@@ -75,7 +77,7 @@ class Recording:
 def record(launcher: Callable[..., Any], values: Sequence[Any]) -> Recording | None:
     """None if it cannot be repeated."""
     try:
-        on_its_gpu = torch.cuda.device_of(next(filter(torch.is_tensor, values)))
+        on_its_gpu = torch.cuda.device_of(tensors_in(values)[0])
         with _one_at_a_time, on_its_gpu, _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
             first, second = (_Recorder(values).run(launcher) for _ in range(2))
     except (_Unrepeatable, Exception):  # a call of the launcher itself will say what is wrong, if anything is
