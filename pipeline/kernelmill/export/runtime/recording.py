@@ -178,7 +178,8 @@ class _Recorder(TorchDispatchMode):
 
     def _launch(self, run: Any, function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         kernel = run(function, *args, grid=grid, warmup=True, **kwargs)
-        if function.pre_run_hooks or kernel.metadata.global_scratch_size or _current_stream() != self._stream:
+        needs_scratch = kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size
+        if function.pre_run_hooks or needs_scratch or _current_stream() != self._stream:
             _refuse()
         if not warmup:
             bound = _bound(function, args, kwargs)

@@ -1,5 +1,6 @@
 """Writes the code that repeats a recording on new tensors. It launches the compiled kernels directly."""
 
+import copy
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,10 @@ from torch.utils._pytree import tree_leaves
 
 from kernelmill.export.runtime.recording import Descriptor, Recording, Step, View
 from kernelmill.export.runtime.source import Source
+
+
+class _Code(str):
+    """Stands in a line as it is."""
 
 
 class Replay:
@@ -48,10 +53,7 @@ class Replay:
     def _line(self, step: Step) -> str:
         name = self._source.name
         if step.grid:
-            kernel, given = step.function, ", ".join(self._text(each, as_address=True) for each in step.args)
-            launcher = name(kernel.run)  # loads the kernel
-            constants = f"{name(kernel.function)}, {name(kernel.packed_metadata)}, None, None, None"
-            return f"{launcher}({', '.join(str(int(size)) for size in step.grid)}, stream, {constants}, {given})"
+            return self._launch(step.function, step.grid, step.args)
         if not step.function:
             assert step.result
             view = self._buffers[step.result.buffer]
@@ -65,8 +67,18 @@ class Replay:
         call = f"{name(step.function)}{'.run' * ('grid' in step.kwargs)}({given})"
         return f"t{step.result.buffer} = {call}" if step.result else call
 
+    def _launch(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...]) -> str:
+        """Triton's launcher only arranges the arguments of a C function, so a copy of it does that once, here."""
+        launcher, calls = copy.copy(kernel.run), list[tuple[Any, ...]]()  # loads the kernel
+        c_function, launcher.launch = launcher.launch, lambda *given: calls.append(given)
+        texts = (_Code(self._text(each, as_address=True)) for each in args)
+        launcher(*map(int, grid), _Code("stream"), kernel.function, kernel.packed_metadata, None, None, None, *texts)
+        return f"{self._source.name(c_function)}({', '.join(map(self._text, calls[0]))})"
+
     def _text(self, value: Any, *, as_address: bool = False, is_returned: bool = False) -> str:
         """What is returned is no view to autograd, which would forbid a change in place or make a reference cycle."""
+        if isinstance(value, _Code):
+            return value
         if isinstance(value, tuple):
             texts = (self._text(each, as_address=as_address, is_returned=is_returned) for each in value)
             return f"({''.join(text + ', ' for text in texts)})"
