@@ -64,6 +64,16 @@ swiglu:
   tips:
     - One pass halves eager torch's time. Treat contiguous inputs as one long row.
 
+linear_swiglu:
+  signature: linear_swiglu(x, gate, up)
+  formula: silu(x @ gate.T) * (x @ up.T)
+  traffic: that of two matmuls, and one write; two more writes if the backward pass needs the projections
+  pattern: fused
+  pitfalls:
+    - Two accumulators take twice the registers, so each gets half the columns of a plain matmul's tile.
+  tips:
+    - The tensor cores wait during the epilogue. Keep it short, or run it during the next tile.
+
 rope:
   aliases: [rotary_embedding]
   signature: rope(q, k, cos, sin)

@@ -64,6 +64,22 @@ def test_a_llama_brings_its_ops_with_their_versions_shapes_and_layouts(capture, 
     assert load_spec(tmp_path / "specs/matmul").workload_cases[-1].layouts == {"b": "transposed"}
 
 
+def test_a_gated_mlp_in_16_bits_also_brings_the_op_that_makes_its_projections(capture, tmp_path):
+    (script := tmp_path / "model.py").write_text(
+        "import torch\n"
+        "class MLP(torch.nn.Module):\n"
+        "    def forward(self, x): return self.c(self.b(x) * torch.nn.functional.silu(self.a(x)))\n"
+        "mlp = MLP()\n"
+        "mlp.a, mlp.b, mlp.c = (torch.nn.Linear(*sizes, bias=False) for sizes in [(8, 24), (8, 24), (24, 8)])\n"
+        "with torch.autocast('cpu'):\n"
+        "    mlp(torch.ones(2, 150, 8)).sum().backward()\n"
+    )
+    found, _ = capture(script)
+    assert [row["calls"] for row in found["rows"] if row["kind"] == "op"] == [1, 1, 1]
+    assert set(found["added"]) == {"linear_swiglu", "swiglu", "matmul"}
+    assert load_spec(tmp_path / "specs/linear_swiglu").workload_cases[-1].sizes == {"M": 300, "K": 8, "N": 24}
+
+
 @pytest.mark.slow
 def test_a_loss_is_not_fused_with_a_head_whose_logits_are_capped(capture, tmp_path):
     (script := tmp_path / "model.py").write_text(

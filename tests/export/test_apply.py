@@ -218,6 +218,36 @@ def test_the_model_works_as_before(library, tmp_path):
     run(library, script)
 
 
+def test_many_rows_take_the_projections_into_the_op_unless_one_is_watched_or_wrapped(library):
+    script = """
+    mlp = made("Llama").model.layers[0].mlp.half()
+    both, x = (mlp, copy.deepcopy(mlp)), torch.randn(2, 128, 32).half().div(3).requires_grad_()
+    assert winners.apply(mlp).replaced == {"": "linear_swiglu or swiglu"}
+
+    def served(x):
+        same(*([y := m(x), *torch.autograd.grad(y.mean(1).sum(), [x, *m.parameters()])] for m in both), 0.005)
+        return list(ran())
+
+    assert served(x) == ["linear_swiglu"] and served(x[:1]) == ["swiglu"]
+    seen = []
+    with mlp.up_proj.register_forward_hook(lambda *_: seen.append(1)):
+        assert served(x) == ["swiglu"] and seen
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(nn.Linear, "forward", lambda self, x: x @ self.weight.T / 2)
+        assert served(x) == ["swiglu"]
+    for each in both:
+        each.float()
+    assert served(x.float()) == ["swiglu"]  # which the larger op does not take
+    with torch.autocast("cpu", torch.float16):
+        assert served(x.float()) == ["linear_swiglu"]
+    for each in both:
+        each.gate_proj.bias = nn.Parameter(torch.ones(48))
+        each.half()
+    assert served(x) == ["swiglu"]
+    """
+    run(library, script)
+
+
 def test_what_changes_after_apply_counts_and_apply_itself_changes_nothing(library):
     script = """
     from transformers.models.llama import modeling_llama as llama

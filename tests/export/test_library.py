@@ -18,6 +18,12 @@ CHECK = """
         same = functools.partial(torch.testing.assert_close, equal_nan=True, check_device=False)
         if device == "cpu":
             same(found, wanted)
+        elif name == "moe_route":  # experts that tie may come in any order
+            same(found[0], wanted[0])
+            same(*(inputs["logits"].gather(1, experts.to(device)) for _, experts in (found, wanted)))
+        elif name == "fp8_quantize":  # a value between two others may round to either
+            same(found[0].float(), wanted[0].float(), rtol=1 / 8, atol=2**-9)
+            same(found[1], wanted[1])
         elif name != "dropout":
             # This is torch in a half dtype. The judge, with its oracle, is the one to say whether a kernel is right.
             largest = max(float(x.abs().max()) for x in (wanted if isinstance(wanted, tuple) else [wanted]))

@@ -66,6 +66,16 @@ def test_a_gluon_product_compiles_without_spills_and_its_narrow_path_is_right(op
             assert not Validator(harness, worker).judge(asked).zeros_would_pass
 
 
+def test_linear_swiglu_is_right_in_its_persistent_kernel_and_its_gluon_one_does_not_spill():
+    harness = harness_of("linear_swiglu")
+    with harness.kernel(kernel("linear_swiglu/v3", "multi_processor_count", "multi_processor_count // 66")) as worker:
+        passed = Validator(harness, worker).judge(drawn(harness, 140, 136, 72))
+    assert not passed.zeros_would_pass and passed.launches == 1
+    with harness.kernel(kernel("linear_swiglu/v4"), "compile") as compiler:
+        (compiled,) = harness.compile(compiler, harness.spec.workload_cases[0])
+    assert (compiled.name, compiled.spilled_bytes) == ("project", 0)
+
+
 def test_matmul_reads_a_transposed_b_in_place():
     harness = harness_of("matmul")
     with harness.kernel(kernel("matmul/v5")) as worker:

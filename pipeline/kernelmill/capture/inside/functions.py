@@ -94,6 +94,6 @@ _READERS: list[tuple[str, Callable[..., Values], list[Any]]] = [
 ]
 READERS = {function: (op, reader) for op, reader, functions in _READERS for function in functions}
 UNDER_AUTOCAST = {  # the ops whose inputs it casts, and whether to float32
-    **dict.fromkeys(["attention", "conv2d", "linear_cross_entropy", "matmul"], False),
+    **dict.fromkeys(["attention", "conv2d", "linear_cross_entropy", "linear_swiglu", "matmul"], False),
     **dict.fromkeys(["cross_entropy", "layer_norm", "softmax"], True),
 }

@@ -28,7 +28,7 @@ from kernelmill.capture.inside.functions import READERS, UNDER_AUTOCAST
 from kernelmill.capture.inside.references import as_reference, ops_from
 from kernelmill.export.runtime.apply import recognise, undo
 from kernelmill.export.runtime.autocast import autocast_dtype
-from kernelmill.export.runtime.gated import Gated
+from kernelmill.export.runtime.gated import Gated, fusable
 from kernelmill.export.runtime.leaves import Leaf, Member, Ops
 from kernelmill.export.runtime.loss import CausalLoss
 from kernelmill.export.runtime.rotary import Rotary, operands, suits
@@ -125,21 +125,9 @@ class _Recorder:
             self._count(parent.unit, values, None)
             parent.logits = run()
             return parent.logits
-        if parent and isinstance(parent.found, Gated) and _child_named(parent, module) not in parent.found.projections:
-            with self._within(_Frame(parent.unit, is_whole=True)):
-                return run()
-        is_training = torch.is_grad_enabled() and kwargs.get("labels") is not None
-        frame = _Frame(self._own_steps(module, args, kwargs), module, found)
-        frame.found = None if isinstance(found, CausalLoss) and not is_training else found
-        with self._within(frame), self._turning(frame):
-            result = self._labelled(run())
-        if frame.unit.facts["kind"] == "module":
-            self._count(frame.unit, (args, kwargs, list(module.parameters(recurse=False))), result)
-        if parent and isinstance(parent.found, Gated) and _child_named(parent, module) == parent.found.projections[0]:
-            values = dict.fromkeys(self._ops[parent.found.op].parameters, result)
-            parent.unit = self._op(parent.found.op, values)
-            self._count(parent.unit, values, result)
-        return result
+        if parent and isinstance(parent.found, Gated):
+            return self._within_gated(parent, module, args, kwargs, run)
+        return self._apart(module, args, kwargs, run)
 
     def begin_step(self, optimiser: torch.optim.Optimizer, *_: Any) -> None:
         self._thread.frames.append(_Frame(unit := self._unit(f"{type(optimiser).__name__}'s step", "other", {})))
@@ -147,6 +135,42 @@ class _Recorder:
 
     def end_step(self, *_: Any) -> None:
         self._thread.frames.pop()
+
+    def _apart(self, module: nn.Module, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        """Its own steps are one unit, and its children and ops are others."""
+        found, is_training = self._recognised(module), torch.is_grad_enabled() and kwargs.get("labels") is not None
+        frame = _Frame(self._own_steps(module, args, kwargs), module, found)
+        frame.found = None if isinstance(found, CausalLoss) and not is_training else found
+        with self._within(frame), self._turning(frame):
+            result = self._labelled(run())
+        if frame.unit.facts["kind"] == "module":
+            self._count(frame.unit, (args, kwargs, list(module.parameters(recurse=False))), result)
+        return result
+
+    def _within_gated(self, parent: _Frame, child: nn.Module, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        """The activation and the product are one op. The first two projections count for the op that can make them."""
+        found = parent.found
+        assert isinstance(found, Gated)
+        gate, up, down = (getattr(parent.module, name) for name in found.projections)
+        if child not in (gate, up, down):
+            with self._within(_Frame(parent.unit, is_whole=True)):
+                return run()
+        with self._pausing():
+            given = fusable(args[0], gate, up) if child is not down else ()
+            is_narrow = given and (autocast_dtype(given[0].device) or given[0].dtype).itemsize < 4
+        if found.whole and is_narrow:
+            values = dict(zip(self._ops[found.whole.op].parameters, given, strict=True))
+            with self._within(_Frame(unit := self._op(found.whole.op, values), is_whole=True)):
+                result = self._labelled(run())
+            if child is gate:
+                self._count(unit, values, result)
+        else:
+            result = self._apart(child, args, kwargs, run)
+        if child is gate:
+            values = dict.fromkeys(self._ops[found.op].parameters, result)
+            parent.unit = self._op(found.op, values)
+            self._count(parent.unit, values, result)
+        return result
 
     def _recognised(self, module: nn.Module) -> Swap | str:
         if module not in self._found:
@@ -316,11 +340,6 @@ def _is_running(function: Any) -> bool:
 
 def _targets_for(hidden: torch.Tensor) -> torch.Tensor:
     return torch.empty(hidden.shape[:-1], dtype=torch.int64, device="cpu")
-
-
-def _child_named(parent: _Frame, child: nn.Module) -> str | None:
-    assert parent.module is not None
-    return next((name for name, each in parent.module._modules.items() if each is child), None)
 
 
 def _as_op(module: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:

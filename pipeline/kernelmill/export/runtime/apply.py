@@ -52,7 +52,8 @@ def apply(model: nn.Module, ops: Ops) -> Report:
         if isinstance(found, Swap):
             if not swap_of(module):
                 found.attach(module)
-            report.replaced[name] = found.op
+            whole = found.whole if isinstance(found, Gated) else None
+            report.replaced[name] = f"{whole.op} or {found.op}" if whole else found.op
             if isinstance(found, Gated) and found.activation:
                 fused[getattr(module, found.activation[0])] = f"it is part of its parent's {found.op}"
         elif found:

@@ -1,34 +1,72 @@
-"""A gated MLP, `down(activation(gate(x)) * up(x))`, whose activation and product are one op."""
+"""A gated MLP, `down(activation(gate(x)) * up(x))`, whose activation and product are one op.
+
+If an op also makes the two projections, that serves the calls for which it has a kernel.
+"""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx, nn
 
+from kernelmill.export.runtime.autocast import autocast_dtype
+from kernelmill.export.runtime.choice import on_new_mode
 from kernelmill.export.runtime.leaves import Ops
 from kernelmill.export.runtime.limits import TensorRule
 from kernelmill.export.runtime.probe import Probe, Settings, Unlike, agree, normal, rows, still_hold
 from kernelmill.export.runtime.swap import Forward, Swap, has_plain_strides, is_unobserved, own_class
 
 _NODES = 7  # the input, four calls, the product and the output
+_FEWEST_ROWS = 256  # with fewer, the weights are nearly all of the traffic
+_MOST_SIGNATURES = 4096
+
+_has_kernel: dict[Any, bool] = {}
+on_new_mode.append(_has_kernel.clear)
+
+
+@dataclass(frozen=True)
+class WithProjections:
+    """An op of the input and the weights of `gate` and `up`."""
+
+    op: str
+    function: Callable[..., Any]
+    explain: Callable[..., str]
+
+    def has_kernel(self, *given: torch.Tensor) -> bool:
+        """Remembered, since asking takes longer than a small call."""
+        modes = self.op, torch.is_grad_enabled(), autocast_dtype(device := given[0].device), device
+        if (key := (modes, *((each.shape, each.dtype, each.requires_grad) for each in given))) not in _has_kernel:
+            if len(_has_kernel) >= _MOST_SIGNATURES:
+                _has_kernel.clear()
+            _has_kernel[key] = not self.explain(*given).startswith("torch")
+        return _has_kernel[key]
+
+
+def fusable(x: Any, gate: nn.Module, up: nn.Module) -> tuple[torch.Tensor, ...]:
+    """The input and both weights; nothing if the projections have to be called, or the rows are few."""
+    if torch.compiler.is_compiling() or type(x) is not torch.Tensor or x.numel() < _FEWEST_ROWS * x.size(-1):
+        return ()
+    for each in gate, up:
+        is_plain = type(each) is nn.Linear and each.bias is None and type(each.weight) is nn.Parameter
+        if not (is_plain and is_unobserved(each) and nn.Linear.forward.__globals__ is vars(nn.modules.linear)):
+            return ()
+    return x, gate.weight, up.weight  # type: ignore[return-value]
 
 
 @dataclass(frozen=True)
 class Gated(Swap):
-    """The projections are still called, so their hooks and wrappers work."""
-
     function: Callable[..., Any]
     projections: tuple[str, ...]  # gate, up and down
     settings: Settings
     activation: tuple[str, type, Settings] | None  # if it is a child
     activate: tuple[Callable[..., Any], tuple[tuple[str, Any], ...]] | None  # if it is a function: with its keywords
+    whole: WithProjections | None
 
     def forward_for(self, original: Forward) -> Forward:
         function, (gate, up, down), settings = self.function, self.projections, self.settings
-        activation, activate = self.activation, self.activate
+        activation, activate, whole = self.activation, self.activate, self.whole
 
         def may_skip(child: nn.Module) -> bool:
             assert activation
@@ -39,6 +77,9 @@ class Gated(Swap):
                 return original(self, *args, **kwargs)
             if activation and not may_skip(getattr(self, activation[0])):
                 return original(self, *args)
+            given = fusable(args[0], getattr(self, gate), getattr(self, up)) if whole else ()
+            if whole and given and whole.has_kernel(*given):
+                return getattr(self, down)(whole.function(*given))
             gates, ups = getattr(self, gate)(*args), getattr(self, up)(*args)
             if gates.dtype == ups.dtype and gates.shape == ups.shape and has_plain_strides(gates):
                 return getattr(self, down)(function(gates, ups))
@@ -74,14 +115,29 @@ def recognise_gated(module: nn.Module, ops: Ops) -> Gated:
     def written_out(gate: torch.Tensor, up: torch.Tensor) -> Any:
         return (inner(gate) if inner else activated.target(gate, **activated.kwargs)) * up
 
+    def projected(x: torch.Tensor, gate: torch.Tensor, up: torch.Tensor) -> Any:
+        return written_out(x @ gate.T, x @ up.T)
+
+    if not (name := _op_for(written_out, ops, [values := rows(2, 24), normal(*values.shape)])):
+        raise Unlike
+    larger = _op_for(projected, ops, [values, normal(16, 24), normal(16, 24)])
+    return Gated(
+        name,
+        ops[name].function,
+        projections=(gate.target, up.target, down.target),
+        settings=probe.settings,
+        activation=(activated.target, own_class(child), inner.settings) if child and inner else None,
+        activate=None if child else (activated.target, tuple(activated.kwargs.items())),
+        whole=WithProjections(larger, ops[larger].function, ops[larger].explain) if larger else None,
+    )
+
+
+def _op_for(function: Callable[..., Any], ops: Ops, inputs: Sequence[torch.Tensor]) -> str | None:
     for name, op in ops.items():
-        rules = op.limits.inputs
-        is_pair = len(rules) == 2 and all(isinstance(rule, TensorRule) and not rule.mutated for rule in rules)
-        if is_pair and agree(written_out, op.by_torch, [values := rows(2, 24), normal(*values.shape)]):
-            activation = (activated.target, own_class(child), inner.settings) if child and inner else None
-            activate = None if child else (activated.target, tuple(activated.kwargs.items()))
-            return Gated(name, op.function, (gate.target, up.target, down.target), probe.settings, activation, activate)
-    raise Unlike
+        takes_them = [isinstance(rule, TensorRule) and not rule.mutated for rule in op.limits.inputs]
+        if takes_them == [True] * len(inputs) and agree(function, op.by_torch, inputs):
+            return name
+    return None
 
 
 def _operand(node: Any, *kinds: str) -> Any:
