@@ -2,9 +2,10 @@
 
     python benchmarks/real_calls.py PACKAGE [calls] [host] [shapes] [--count 120] [--seed 0]
 
-`calls` says what serves the calls of Llama, GPT-2 and BERT. `host` times the host's share of five small ops, for a
-kernel and for a fallback. `shapes` draws sizes from published models and from the seed, and times each in wall time,
-back to back, beside eager torch and torch.compile. Ops that the package lacks are left out.
+`calls` says what serves the calls of Llama, GPT-2 and BERT. `host` times the host's share of small ops: for a
+kernel, for a fallback, and for a kernel with its backward pass. `shapes` draws sizes from published models and from the
+seed, and times each in wall time, back to back, beside eager torch and torch.compile. Ops that the package lacks are
+left out.
 """
 
 import argparse
@@ -115,14 +116,22 @@ def calls(package: Any, ops: list[str]) -> Iterator[list[Any]]:
         yield [shape.model, shape.op + ", autocast" * (shape.dtype == torch.float32), shape.tokens, *told]
 
 
+def both_passes(function: Callable[..., Any], arguments: list[Any]) -> Callable[[], Any]:
+    trained = [each.requires_grad_() for each in arguments if torch.is_tensor(each) and each.is_floating_point()]
+    upstream = torch.ones_like(function(*arguments))
+    return lambda: torch.autograd.grad(function(*arguments), trained, upstream)
+
+
 def host(package: Any, ops: list[str]) -> Iterator[list[Any]]:
-    for name in [op for op in ops if op not in ON_TENSOR_CORES][:5]:
+    for name in (op for op in ops if op not in ON_TENSOR_CORES):
         arguments, row = Shape(name, "GPT-2", 2, 4).arguments(), list[Any]([name])
+        functions = getattr(package, name), TORCH[name]
         for mode in "kernels", "torch":
             package.use(mode)
-            functions = getattr(package, name), TORCH[name]
-            ours, eager = times_us([functools.partial(each, *arguments) for each in functions], waits=False)
-            row += [ours, eager]
+            row += times_us([functools.partial(each, *arguments) for each in functions], waits=False)
+        package.use("kernels")
+        with torch.enable_grad():
+            row += times_us([both_passes(each, arguments) for each in functions], waits=False)
         yield row
     package.use("fastest")
 
@@ -170,7 +179,8 @@ def main() -> None:
     if "calls" in args.parts:
         print(tabulate(calls(package, ops), ["model", "op", "tokens", "can run", "over eager", "runs", "over eager"]))
     if "host" in args.parts:
-        print(tabulate(host(package, ops), ["host, us", "kernel", "eager", "fallback", "eager"], floatfmt=".1f"))
+        titles = ["host, us", "kernel", "eager", "fallback", "eager", "both passes", "eager"]
+        print(tabulate(host(package, ops), titles, floatfmt=".1f"))
     if "shapes" in args.parts:
         rows = list(shapes(package, ops, args.count, args.seed))
         print(tabulate(rows, ["op", "first input", "runs", "us", "eager", "compile"], floatfmt=".1f"))

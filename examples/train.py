@@ -31,12 +31,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--batch", type=int)
+    parser.add_argument("--compile", action="store_true")
     parser.add_argument("--small", action="store_true")
     parser.add_argument("--apply", metavar="PACKAGE")
     args = parser.parse_args()
     name, sizes, shape = MODELS[args.model]
     if args.small:
         sizes, shape = sizes | SMALL, (2, *shape[1:]) if args.model == "vit" else (4, 128)
+    shape = args.batch or shape[0], *shape[1:]
     torch.manual_seed(0)
     with torch.device(device := "cuda" if torch.cuda.is_available() else "cpu"):
         kind = getattr(transformers, name)
@@ -46,6 +49,8 @@ def main() -> None:
 
     if args.apply:
         print(importlib.import_module(args.apply).apply(model))
+    if args.compile:
+        model.compile()
 
     optimiser, seconds = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True), []
     for _ in range(args.steps):

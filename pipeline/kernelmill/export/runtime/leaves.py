@@ -65,26 +65,32 @@ class Leaf(Swap):
         members = [(name, given.name) for name, given in self.arguments if isinstance(given, Member)]
         constants = {name: given[0] for name, given in self.arguments[1:] if not isinstance(given, Member)}
 
+        def written_out(given: dict[str, Any]) -> Any:
+            """None if the module would compute in other dtypes than the op."""
+            x = given[first]
+            for (name, _), dtype in zip(members, own_dtypes, strict=True):
+                if given[name] is None or given[name].dtype != (dtype or x.dtype):
+                    return None
+            if not autocast_dtype(x.device):
+                return function(**given)
+            effect = effects.get(x.device.type, "other") if x.dtype.itemsize < 4 else "none"
+            if effect == "widens" and torch.float32 in dtypes:
+                given = {name: each if name in constants else each.float() for name, each in given.items()}
+            elif effect != "none":
+                return None
+            with torch.autocast(x.device.type, enabled=False):
+                return function(**given)
+
         def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             x = args[0] if len(args) == 1 and not kwargs else None
-            if (
-                isinstance(x, torch.Tensor)
-                and x.dtype in dtypes
-                and has_plain_strides(x)
-                and still_hold(settings, self)
-            ):
-                own = {name: getattr(self, member) for name, member in members}
-                pairs = zip(own.values(), own_dtypes, strict=True)
-                if is_torchs or all(each is not None and each.dtype == (dtype or x.dtype) for each, dtype in pairs):
-                    if is_torchs or not autocast_dtype(x.device):
-                        return function(**{first: x}, **own, **constants)
-                    effect = effects.get(x.device.type, "other") if x.dtype.itemsize < 4 else "none"
-                    if effect == "widens" and torch.float32 in dtypes:
-                        x, own, effect = x.float(), {name: each.float() for name, each in own.items()}, "none"
-                    if effect == "none":
-                        with torch.autocast(x.device.type, enabled=False):
-                            return function(**{first: x}, **own, **constants)
-            return original(self, *args, **kwargs)
+            is_taken = isinstance(x, torch.Tensor) and x.dtype in dtypes and has_plain_strides(x)
+            if not (is_taken and still_hold(settings, self)):
+                return original(self, *args, **kwargs)
+            given, parameters = {first: x, **constants}, self._parameters
+            for name, member in members:  # getattr takes a microsecond to find a parameter
+                given[name] = parameters[member] if member in parameters else getattr(self, member)
+            result = function(**given) if is_torchs else written_out(given)
+            return original(self, *args) if result is None else result
 
         return forward
 

@@ -106,7 +106,10 @@ def trace(root: nn.Module | Callable[..., Any]) -> fx.Graph:
 
 def still_hold(settings: Settings, module: nn.Module) -> bool:
     """A finding holds only while the attributes that the forward has read keep their values."""
-    return all(_comparable(getattr(module, name)) == value for name, value in settings)
+    for name, value in settings:
+        if (found := getattr(module, name)) is not value and _comparable(found) != value:
+            return False
+    return True
 
 
 def _is_setting(value: Any) -> bool:
