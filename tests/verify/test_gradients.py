@@ -110,6 +110,13 @@ def test_attention_may_be_differentiated_as_flash_attention_is():
     assert first_objection(harness, Flash.apply, cases_of(harness, every=4)[::2]) is None
 
 
+def test_the_rounding_of_attentions_saved_result_does_not_average_out_over_many_keys():
+    body = "(q @ k.mT / 4).float().softmax(-1).to(v.dtype) @ v"
+    harness = harness_for(HEADS, body, {"H": 1, "S": 700}, gradients=list("qkv")).with_backward()
+    far = harness.spec.workload_cases[0].model_copy(update={"dtype": "float16", "ranges": {"v": "shifted"}})
+    assert first_objection(harness, Flash.apply, [far.model_copy(update={"seed": seed}) for seed in range(3)]) is None
+
+
 def test_where_autograd_gives_nan_a_kernel_may_give_a_number():
     class Length(torch.autograd.Function):
         @staticmethod

@@ -9,7 +9,7 @@ import torch
 
 from kernelmill.errors import RefusedCase, SpecError
 from kernelmill.spec.case import ABSENT, Case
-from kernelmill.verify.cases.sizes import cost
+from kernelmill.verify.cases.sizes import cost, is_large
 from kernelmill.verify.cases.values import INTEGER_RANGES, NAN, UNIT, UNUSED_NAN
 from kernelmill.verify.harness import Harness
 from kernelmill.verify.oracle.chunks import Chunk, chunks, region
@@ -26,6 +26,9 @@ class DrawnCase:
 
     Raises RefusedCase if the reference does not take it even so. One that is `shared` keeps its oracle at any size.
     """
+
+    _kept: list[tuple[Chunk, Allowance]]
+    _may_excuse_anything: bool
 
     def __init__(
         self, harness: Harness, case: Case, batch_axes: Sequence[str] | None = None, *, shared: bool = False
@@ -45,15 +48,21 @@ class DrawnCase:
         return DrawnCase(self._harness, self.case.model_copy(update={"seed": self.case.seed + 1}), self._batch_axes)
 
     def judge(self, found: list[torch.Tensor]) -> list[Tally]:
-        """Deeper only as far as the answer is in doubt."""
-        for depth in ORACLE, TORCH, FEW, DECISIONS, THOROUGH:
-            tallies = self.tally(found, depth)
-            worst = max(tally.worst for tally in tallies)
-            if not objection_in(tallies) and (depth >= FEW or worst <= CLEAR_PASS):
-                break
-            if depth >= TORCH and not (math.isfinite(worst) or self._may_excuse_anything):
-                break
-        return tallies
+        """Deeper only as far as the answer is in doubt. A large case is not run again just to measure its margin."""
+        wants_margin, kept = not is_large(self._harness.spec, self.case), self._kept
+        if not kept and len(list(itertools.islice(self._chunks(), 2))) == 1:
+            self._kept = list(self._allowances())  # each depth builds on the last
+        try:
+            for depth in ORACLE, TORCH, FEW, DECISIONS, THOROUGH:
+                tallies = self.tally(found, depth)
+                worst = max(tally.worst for tally in tallies)
+                if not objection_in(tallies) and (depth >= FEW or worst <= CLEAR_PASS or not wants_margin):
+                    break
+                if depth >= TORCH and not (math.isfinite(worst) or self._may_excuse_anything):
+                    break
+            return tallies
+        finally:
+            self._kept = self._kept if self._may_keep else kept
 
     def tally(self, found: list[torch.Tensor], depth: int = THOROUGH) -> list[Tally]:
         tallies = [Tally() for _ in found]
@@ -127,7 +136,7 @@ class DrawnCase:
     def _draw(self, case: Case) -> None:
         reference = self._harness.reference
         self.case, self.inputs = case, reference.inputs(case)
-        self._kept: list[tuple[Chunk, Allowance]] = []
+        self._kept = []
         self._nan_rule: NanRule | None = None
         self._may_excuse_anything, planted = False, None
         try:
@@ -146,15 +155,21 @@ class DrawnCase:
             ((_, allowance),) = self._allowances()
             self._nan_rule = planted.rule(self._reference, allowance)
 
+    @property
+    def _may_keep(self) -> bool:
+        sizes = cost(self._harness.spec, self.case).elements, *(tensor.numel() for tensor in self.outline.tensors)
+        return self._is_shared or max(sizes) <= _KEPT_ELEMENTS
+
+    def _chunks(self) -> Iterator[Chunk]:
+        return chunks(self._harness.reference, self._batch_axes, self.case, self.inputs, self.outline)
+
     def _allowances(self) -> Iterator[tuple[Chunk, Allowance]]:
-        spec, case = self._harness.spec, self.case
-        largest = max(cost(spec, case).elements, *(tensor.numel() for tensor in self.outline.tensors))
-        seed = case.seed + 2**30  # not the stream that the inputs came from
+        seed = self.case.seed + 2**30  # not the stream that the inputs came from
         fresh = (
             (chunk, Allowance(self._reference, chunk.inputs, self.outline, seed + (chunk.start or 0)))
-            for chunk in chunks(self._harness.reference, self._batch_axes, case, self.inputs, self.outline)
+            for chunk in self._chunks()
         )
-        if not self._kept and (self._is_shared or largest <= _KEPT_ELEMENTS):
+        if not self._kept and self._may_keep:
             self._kept = list(fresh)
         return iter(self._kept) if self._kept else fresh
 

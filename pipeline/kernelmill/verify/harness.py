@@ -26,14 +26,13 @@ from kernelmill.spec.inputs import DType
 from kernelmill.spec.kernel import Kernel
 from kernelmill.spec.model import REFERENCE_FILE, BackwardSpec
 from kernelmill.verify.cases.schedule import small_case
-from kernelmill.verify.cases.sizes import cost, is_row_wise, scaled_down
+from kernelmill.verify.cases.sizes import is_large, is_row_wise, scaled_down
 from kernelmill.verify.cases.wording import in_words
 from kernelmill.verify.memory import Exchange, Staging, lay_out
 from kernelmill.verify.oracle.chunks import separable_axes
 from kernelmill.verify.oracle.reference import Inputs, Reference
 from kernelmill.verify.oracle.upstream import trained_in
 
-_LARGE_ELEMENTS = 2**22
 _PATIENCE = 10  # how many times the time limit a call may take under torch.compile or compute-sanitizer
 _ROOM = 4  # likewise for memory, and where a launcher that is only compiled makes full-size tensors on the host
 
@@ -200,7 +199,7 @@ class Harness:
     @contextlib.contextmanager
     def working(self, case: Case) -> Iterator[None]:
         """Surrounds the judge's own work on the device."""
-        large = cost(self.spec, case).elements > _LARGE_ELEMENTS
+        large = is_large(self.spec, case)
         with self.device.lock.roomy() if large else self.device.lock.shared():
             yield
             with watchdog.running():  # the reference may have left work on the device that never ends

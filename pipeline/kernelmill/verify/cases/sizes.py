@@ -19,6 +19,7 @@ _AWKWARD = (
 )  # fmt: skip
 _ALIGNED = (16, 48, 80, 144, 272, 512, 784, 1168, 2048, 4112)  # multiples of 16, but mostly not of a tile
 _FEW_ROWS = (2, 6, 12, 18, 30)  # small, and mostly whole steps of a stride of 2 or 3
+_LARGE_INPUT, _LARGE_PRODUCT = 2**22, 2**25
 _TILE_ROWS = 16  # a matmul's programs take at least this many rows each
 _TILE_COLUMNS = 64  # and with each step this many of another input's, as attention does of the keys
 
@@ -122,6 +123,13 @@ def cost(spec: Spec, case: Case) -> Budget:
         volume=batch * count(size for axis, size in case.axes.items() if axis not in storage),
         rows=batch * rows / (1 if is_row_wise(spec) else _TILE_ROWS),
     )
+
+
+def is_large(spec: Spec, case: Case) -> bool:
+    """Whether the oracle needs gigabytes: for an input, or for the product of two, as the scores of attention are."""
+    need, outer = cost(spec, case), outer_axes(spec)
+    terms = min((max(size, 1) for axis, size in case.axes.items() if axis not in outer), default=1)
+    return need.elements > _LARGE_INPUT or need.volume / terms > _LARGE_PRODUCT
 
 
 def fits(spec: Spec, case: Case, budget: Budget) -> bool:

@@ -44,7 +44,7 @@ class Disturbance:
     apart: bool = False
     flushes: bool = False
     has_backward: bool = False
-    _matmuls: dict[int, tuple[torch.Tensor, int]] = field(default_factory=dict)  # by size: the last one's terms
+    _matmuls: dict[int, Sequence[torch.Tensor]] = field(default_factory=dict)  # by size: the last one's operands
     _generators: dict[torch.device, torch.Generator] = field(default_factory=dict)
 
     @property
@@ -106,20 +106,25 @@ class Disturbance:
         """In the gradient of a softmax whose weights go into a matmul, as attention's do.
 
         A kernel takes each row's sum of weights times slopes from the saved result of that matmul instead, so the
-        errors of the slopes do not cancel with those of the sum.
+        errors of the slopes do not cancel with those of the sum. And the rounding of that result does not average out
+        over a long row, as theirs do.
         """
         if slopes.numel() not in self._matmuls:
             return 0.0
-        sizes, terms = self._matmuls[slopes.numel()]
+        upstream, values = self._matmuls[slopes.numel()]
+        sizes, terms = finite_sizes(finite_sizes(upstream) @ finite_sizes(values)), max(upstream.shape[-1], 1)
         rounding = torch.finfo(self.hardware.operands).eps / 2 / math.sqrt(terms) if self.hardware.operands else 0.0
         errors = (self.noise + self.gain * rounding) * sizes.reshape(slopes.shape) * self._normal(slopes)
-        return weights * (weights * errors).sum(dim, keepdim=True)
+        errors = (weights * errors).sum(dim, keepdim=True)
+        if self.gain and dim in (-1, slopes.ndim - 1) and slopes.shape[-1:] == sizes.shape[-1:]:
+            result = weights.reshape(sizes.shape) @ values.mT
+            errors += (upstream * (self.saved(result) - result)).nan_to_num_(0, 0, 0).sum(-1).reshape(errors.shape)
+        return weights * errors
 
     def _note_matmul(self, call: Call) -> None:
-        (sizes,) = _on_floats(call, finite_sizes)
-        self._matmuls = dict(list(self._matmuls.items())[-1:]) | {
-            sizes.numel(): (sizes, max(call.args[0].shape[-1], 1))
-        }
+        left, right = call.args[:2]
+        size = math.prod(left.shape[:-1]) * right.shape[-1]
+        self._matmuls = dict(list(self._matmuls.items())[-1:]) | {size: (left, right)}
 
     def _towards(self, held: torch.Tensor, rounded: torch.Tensor, dither: torch.Tensor | None = None) -> torch.Tensor:
         unscaled = rounded.double().div_(self.dither if dither is None else dither)
