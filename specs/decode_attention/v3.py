@@ -14,13 +14,10 @@ HEADS = tl.constexpr(16)
 MOST_SPLITS = 64
 CONFIGS = [  # the lookup of pages takes stages too: five hold two tiles of keys and values, and seven hold three
     {"tile": 8192, "warps": 4, "stages": 5, "per_sm": 2},
-    {"tile": 8192, "warps": 4, "stages": 7, "per_sm": 1},
-    {"tile": 8192, "warps": 4, "stages": 7, "per_sm": 2},
-    {"tile": 8192, "warps": 4, "stages": 3, "per_sm": 4},
     {"tile": 4096, "warps": 2, "stages": 5, "per_sm": 4},
     {"tile": 4096, "warps": 2, "stages": 7, "per_sm": 2},
-    {"tile": 16384, "warps": 8, "stages": 5, "per_sm": 1},
-    {"tile": 16384, "warps": 4, "stages": 3, "per_sm": 2},
+    {"tile": 16384, "warps": 4, "stages": 5, "per_sm": 1},
+    {"tile": 8192, "warps": 4, "stages": 3, "per_sm": 4},
 ]
 
 

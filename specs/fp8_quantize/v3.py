@@ -10,7 +10,7 @@ import triton.language as tl
 
 REQUIRES = "sm_89"
 LONGEST_ON_CHIP = 32768
-CONFIGS = [{"tile": tile, "per_thread": per_thread} for tile in (4096, 2048, 8192) for per_thread in (32, 16)]
+CONFIGS = [{"tile": tile, "per_thread": per_thread} for tile in (4096, 2048) for per_thread in (32, 16)]
 
 
 @triton.jit

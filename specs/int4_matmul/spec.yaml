@@ -19,4 +19,5 @@ versions:
   - {file: v1.py, note: unpacked in registers}
   - {file: v2.py, note: nibbles become floats without a conversion}
   - {file: v3.py, note: K is split among programs}
-  - {file: v4.py, note: one row takes plain multiplications}
+  - {file: v4.py, note: two weights to an instruction; x follows their order}
+  - {file: v5.py, note: a few rows stay out of shared memory}

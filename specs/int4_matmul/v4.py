@@ -1,7 +1,8 @@
-"""An int4 matmul that does without the tensor cores for one row of x.
+"""An int4 matmul that unpacks two weights with one instruction, in the registers from which they are multiplied.
 
-Triton passes unpacked weights to the tensor cores through shared memory, at about six instructions to a weight. One row
-needs about four: a mask makes the nibble a float where it lies, and the scale is applied once to a word's sum.
+In v3 Triton passes the unpacked weights through shared memory. A sum may take its terms in any order, so here they come
+in the order in which a thread's four words hold them, and x is put into that order. The scale and the zero are applied
+once to a group's sums.
 Traffic: as v3.
 """
 
@@ -13,77 +14,44 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 GROUP = tl.constexpr(128)
 MOST_SPLITS = 8
 CONFIGS = [
-    {"block_n": 64, "warps": 4, "stages": 4, "per_sm": 4, "rows": 16, "groups": 8},
-    {"block_n": 64, "warps": 4, "stages": 6, "per_sm": 1, "rows": 8, "groups": 8},
-    {"block_n": 64, "warps": 4, "stages": 4, "per_sm": 7, "rows": 16, "groups": 4},
-    {"block_n": 128, "warps": 4, "stages": 4, "per_sm": 4, "rows": 16, "groups": 16},
-    {"block_n": 128, "warps": 8, "stages": 5, "per_sm": 2, "rows": 16, "groups": 2},
-    {"block_n": 128, "warps": 4, "stages": 3, "per_sm": 7, "rows": 32, "groups": 4},
+    {"block_n": 64, "warps": 4, "stages": 3, "per_sm": 7, "regs": 72},
 ]
+# The masks of two nibbles, and two of the float whose last bit is worth 1. As arguments they join one instruction.
+BITS = {torch.bfloat16: (0x000F000F, 0x43004300), torch.float16: (0x000F000F, 0x64006400)}
 
 
 @triton.jit
-def levels_of(nibbles, dtype: tl.constexpr):
-    BASE: tl.constexpr = 128 if dtype == tl.bfloat16 else 1024  # where the dtype's last bit is worth 1
-    BITS: tl.constexpr = 0x4300 if dtype == tl.bfloat16 else 0x6400
-    return (nibbles.to(tl.uint16) | BITS).to(dtype, bitcast=True) - (BASE + 8)
+def levels_of(words, mask, bits, dtype: tl.constexpr):
+    """Adds two axes to the words' own. At [j, h] on them is a word's weight number 4 h + j."""
+    pairs = tl.expand_dims(words, -1) >> (tl.arange(0, 4) ^ 1) * 4 & mask | bits
+    floats = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(dtype, bitcast=True)
+    return floats - (136 if dtype == tl.bfloat16 else 1032)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["mask", "bits"])
 def multiply(
-    x_ptr, packed_ptr, scales_ptr, zeros_ptr, out_ptr, M, N, K, span,
+    x_ptr, words_ptr, scales_ptr, zeros_ptr, out_ptr, M, N, groups, span, mask, bits,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """Works out a tile of the transposed result, over `span` groups."""
     if EARLY:
         gdc_wait()
         gdc_launch_dependents()
-    offs_m, offs_n = tl.arange(0, BLOCK_M)[:, None], tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
-    rows, groups = tl.minimum(offs_n, N - 1), K // GROUP
+    offs_m, offs_n = tl.arange(0, BLOCK_M), tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    rows, first = tl.minimum(offs_n, N - 1) * groups, tl.program_id(1) * span
     total = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-    first = tl.program_id(1) * span
-    last = tl.minimum(first + span, groups) - 1
-    scale, zero = tl.load(scales_ptr + rows * groups + first), tl.load(zeros_ptr + rows * groups + first)
-    for group in range(first, last + 1):
-        x = tl.load(x_ptr + offs_m * K + group * GROUP + tl.arange(0, GROUP), offs_m < M, other=0.0)
-        even, odd = x.reshape(BLOCK_M, GROUP // 2, 2).split()
-        packed = tl.load(packed_ptr + (rows * groups + group) * (GROUP // 2) + tl.arange(0, GROUP // 2))
-        coming = rows * groups + tl.minimum(group + 1, last)  # Triton does not pipeline loads this narrow
-        next_scale, next_zero = tl.load(scales_ptr + coming), tl.load(zeros_ptr + coming)
-        total = tl.dot(tl.fma(levels_of(packed >> 4, x.dtype), scale, zero), even.T, total)
-        total = tl.dot(tl.fma(levels_of(packed & 15, x.dtype), scale, zero), odd.T, total)
-        scale, zero = next_scale, next_zero
-    tl.store(out_ptr + (tl.program_id(1) * M + offs_m.T) * N + offs_n, total, (offs_m.T < M) & (offs_n < N))
-
-
-@triton.jit(do_not_specialize=["one"])
-def multiply_row(
-    x_ptr, words_ptr, scales_ptr, zeros_ptr, out_ptr, N, groups, one,
-    BLOCK_N: tl.constexpr, BLOCK_G: tl.constexpr, STAGES: tl.constexpr, EARLY: tl.constexpr,
-):  # fmt: skip
-    """A word holds eight weights. `one` is the bits of 1.0: from a register, it joins the mask's instruction."""
-    if EARLY:
-        gdc_wait()
-        gdc_launch_dependents()
-    offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    rows, offs_w, places = tl.minimum(offs_n, N - 1)[:, None], tl.arange(0, 16), tl.arange(0, 8)
-    # With its byte at the top of a mantissa, a high nibble reads as 1 + n / 16, and a low one as 1 + n / 256.
-    shifts, masks = 15 - places // 2 * 8, tl.where(places % 2 == 0, 0xF << 19, 0xF << 15)
-    steps = tl.where(places % 2 == 0, 16.0, 256.0)
-    scaled, offsets = tl.zeros([BLOCK_N, BLOCK_G, 16], tl.float32), tl.zeros([BLOCK_N, BLOCK_G], tl.float32)
-    for start in tl.range(0, groups, BLOCK_G, num_stages=STAGES):
-        offs_g = start + tl.arange(0, BLOCK_G)[None, :]
-        own, inside = rows * groups + offs_g, offs_g < groups
-        words = tl.load(words_ptr + own[:, :, None] * 16 + offs_w, inside[:, :, None])
-        scale = tl.load(scales_ptr + own, inside, other=0.0).to(tl.float32)
-        zero = tl.load(zeros_ptr + own, inside, other=0.0)
-        offs_k = (offs_g[:, :, None] * 16 + offs_w)[:, :, :, None] * 8 + places
-        x = tl.load(x_ptr + offs_k, inside[:, :, None, None], other=0.0).to(tl.float32)
-        moved = words[:, :, :, None] << tl.maximum(shifts, 0) >> tl.maximum(-shifts, 0)
-        sums = tl.sum((moved & masks | one).to(tl.float32, bitcast=True) * (steps * x), 3)
-        scaled += (sums - tl.sum((steps + 8) * x, 3)) * scale[:, :, None]
-        offsets += tl.sum(tl.sum(x, 3), 2) * zero
-    tl.store(out_ptr + offs_n, tl.sum(tl.sum(scaled, 2) + offsets, 1), offs_n < N)
+    for group in range(first, tl.minimum(first + span, groups)):
+        scale, zero = tl.load(scales_ptr + rows + group), tl.load(zeros_ptr + rows + group)
+        words = tl.load(words_ptr + (rows[:, None] + group) * 16 + tl.arange(0, 16))
+        x = tl.load(x_ptr + (offs_m[:, None] * groups + group) * GROUP + tl.arange(0, GROUP), offs_m[:, None] < M, 0.0)
+        sums = tl.sum(x.to(tl.float32), 1)
+        # Four threads share a row of weights, and the tensor cores take two terms from each in turn.
+        levels = levels_of(words, mask, bits, x.dtype).reshape(BLOCK_N, 4, 4, 4, 2).permute(0, 2, 3, 1, 4)
+        x = x.reshape(BLOCK_M, 4, 4, 2, 4).permute(0, 2, 4, 1, 3).reshape(BLOCK_M, GROUP)
+        total += tl.dot(levels.reshape(BLOCK_N, GROUP), x.T) * scale[:, None]
+        total += sums * zero[:, None]
+    inside = (offs_m < M) & (offs_n[:, None] < N)
+    tl.store(out_ptr + (tl.program_id(1) * M + offs_m) * N + offs_n[:, None], total, inside)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -97,23 +65,18 @@ def add_planes(planes_ptr, out_ptr, size, splits, BLOCK_P: tl.constexpr, BLOCK: 
 
 
 def solve(x, packed, scales, zeros, config=None):
-    (M, K), (N, groups), config = x.shape, scales.shape, config or CONFIGS[0]
+    M, (N, groups), config = len(x), scales.shape, config or CONFIGS[0]
+    words = (packed.clone() if packed.data_ptr() % 4 else packed).view(torch.int32)
+    tensors, out = (x.contiguous(), words, scales, zeros), x.new_empty(M, N)
     early = torch.cuda.get_device_capability(x.device) >= (9, 0)
-    if M == 1 and packed.data_ptr() % 4 == 0:
-        out, words, block_g = x.new_empty(M, N), packed.view(torch.int32), config["groups"]
-        multiply_row[(triton.cdiv(N, config["rows"]),)](
-            x.contiguous(), words, scales, zeros, out, N, groups, 0x3F800000,
-            config["rows"], block_g, config["stages"], early, num_warps=block_g // 2, launch_pdl=early,
-        )  # fmt: skip
-        return out
-    tiles, block_m = triton.cdiv(N, config["block_n"]), max(triton.next_power_of_2(M), 8)
+    tiles, block_m = triton.cdiv(N, config["block_n"]), max(triton.next_power_of_2(M), 16)
     wanted = config["per_sm"] * torch.cuda.get_device_properties(x.device).multi_processor_count
     span = triton.cdiv(groups, max(min(wanted // tiles, MOST_SPLITS), 1))
-    out, splits = x.new_empty(M, N), triton.cdiv(groups, span)
+    splits = triton.cdiv(groups, span)
     planes = x.new_empty(splits, M, N, dtype=torch.float32) if splits > 1 else out
     multiply[tiles, splits](
-        x.contiguous(), packed, scales, zeros, planes, M, N, K, span, block_m, config["block_n"], early,
-        num_warps=config["warps"], num_stages=config["stages"], launch_pdl=early,
+        *tensors, planes, M, N, groups, span, *BITS[x.dtype], block_m, config["block_n"], early,
+        num_warps=config["warps"], num_stages=config["stages"], maxnreg=config["regs"] if M <= 16 else None, launch_pdl=early,
     )  # fmt: skip
     if splits > 1:
         add_planes[(triton.cdiv(M * N, 512),)](planes, out, M * N, splits, MOST_SPLITS, 512, early, launch_pdl=early)

@@ -10,13 +10,10 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 CONFIGS = [
-    {"rows": 4, "block_k": 2048, "warps": 8},
-    {"rows": 2, "block_k": 2048, "warps": 4},
-    {"rows": 4, "block_k": 1024, "warps": 4},
-    {"rows": 8, "block_k": 1024, "warps": 4},
     {"rows": 8, "block_k": 2048, "warps": 8},
-    {"rows": 16, "block_k": 512, "warps": 8},
-    {"rows": 2, "block_k": 4096, "warps": 8},
+    {"rows": 4, "block_k": 2048, "warps": 4},
+    {"rows": 8, "block_k": 1024, "warps": 4},
+    {"rows": 4, "block_k": 2048, "warps": 8},
 ]
 
 

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-CONFIGS = [{"tile": tile, "warps": warps} for tile in (2048, 1024, 4096) for warps in (4, 2)]
+CONFIGS = [{"tile": tile, "warps": warps} for tile in (1024, 2048) for warps in (4, 2)]
 
 
 @triton.jit

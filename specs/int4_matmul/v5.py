@@ -1,0 +1,150 @@
+"""An int4 matmul that keeps a few rows of x out of shared memory, and needs no second kernel for them.
+
+Each warp takes a group of its own, through a batched product. The loads are shaped so that Triton 3.6 hands each thread
+just the values that it will multiply, and the next words are loaded while these are unpacked.
+Traffic: as v1 for up to eight rows, and else as v3.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+GROUP = tl.constexpr(128)
+MOST_SPLITS = 8
+WARPS = tl.constexpr(4)
+CONFIGS = [
+    {"block_n": 64, "warps": 4, "stages": 3, "per_sm": 7, "regs": 72, "tiles": 2, "ahead": 1, "few_regs": None},
+]
+# The masks of two nibbles, and two of the float whose last bit is worth 1. As arguments they join one instruction.
+BITS = {torch.bfloat16: (0x000F000F, 0x43004300), torch.float16: (0x000F000F, 0x64006400)}
+
+
+@triton.jit
+def levels_of(words, mask, bits, dtype: tl.constexpr):
+    """Adds two axes to the words' own. At [j, h] on them is a word's weight number 4 h + j."""
+    pairs = tl.expand_dims(words, -1) >> (tl.arange(0, 4) ^ 1) * 4 & mask | bits
+    floats = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(dtype, bitcast=True)
+    return floats - (136 if dtype == tl.bfloat16 else 1032)
+
+
+@triton.jit(do_not_specialize=["mask", "bits"])
+def multiply(
+    x_ptr, words_ptr, scales_ptr, zeros_ptr, out_ptr, M, N, groups, span, mask, bits,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """Works out a tile of the transposed result, over `span` groups."""
+    if EARLY:
+        gdc_wait()
+        gdc_launch_dependents()
+    offs_m, offs_n = tl.arange(0, BLOCK_M), tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    rows, first = tl.minimum(offs_n, N - 1) * groups, tl.program_id(1) * span
+    total = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    for group in range(first, tl.minimum(first + span, groups)):
+        scale, zero = tl.load(scales_ptr + rows + group), tl.load(zeros_ptr + rows + group)
+        words = tl.load(words_ptr + (rows[:, None] + group) * 16 + tl.arange(0, 16))
+        x = tl.load(x_ptr + (offs_m[:, None] * groups + group) * GROUP + tl.arange(0, GROUP), offs_m[:, None] < M, 0.0)
+        sums = tl.sum(x.to(tl.float32), 1)
+        # Four threads share a row of weights, and the tensor cores take two terms from each in turn.
+        levels = levels_of(words, mask, bits, x.dtype).reshape(BLOCK_N, 4, 4, 4, 2).permute(0, 2, 3, 1, 4)
+        x = x.reshape(BLOCK_M, 4, 4, 2, 4).permute(0, 2, 4, 1, 3).reshape(BLOCK_M, GROUP)
+        total += tl.dot(levels.reshape(BLOCK_N, GROUP), x.T) * scale[:, None]
+        total += sums * zero[:, None]
+    inside = (offs_m < M) & (offs_n[:, None] < N)
+    tl.store(out_ptr + (tl.program_id(1) * M + offs_m) * N + offs_n[:, None], total, inside)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def add_planes(planes_ptr, out_ptr, size, splits, BLOCK_P: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
+    if EARLY:
+        gdc_wait()
+        gdc_launch_dependents()
+    offs_p, offs = tl.arange(0, BLOCK_P)[:, None], tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    planes = tl.load(planes_ptr + offs_p * size + offs, (offs_p < splits) & (offs < size), other=0.0)
+    tl.store(out_ptr + offs, tl.sum(planes, 0), offs < size)
+
+
+@triton.jit
+def load_words(words_ptr, top, start, N, groups):
+    """Of 16 rows, as [8 rows, group, 2 rows, word]."""
+    rows = tl.minimum(top + tl.arange(0, 8)[:, None, None, None] + tl.arange(0, 2)[:, None] * 8, N - 1)
+    offs_g = start + tl.arange(0, WARPS)[:, None, None]
+    return tl.load(words_ptr + (rows * groups + offs_g) * 16 + tl.arange(0, 16), offs_g < groups)
+
+
+@triton.jit
+def load_x(x_ptr, start, M, groups):
+    """As [group, term, row], with the terms in the order of `add_tile`."""
+    offs_m, offs_g = tl.arange(0, 8)[:, None, None, None], start + tl.arange(0, WARPS)[:, None, None]
+    offs_k = tl.arange(0, 4)[:, None, None, None, None] * 32 + tl.arange(0, 4)[:, None] * 8 + tl.arange(0, 8)
+    x = tl.load(x_ptr + (offs_m * groups + offs_g) * GROUP + offs_k, (offs_m < M) & (offs_g < groups), other=0.0)
+    return x.reshape(4, 8, WARPS, 4, 2, 2, 2).permute(2, 3, 5, 0, 6, 4, 1).reshape(WARPS, GROUP, 8)
+
+
+@triton.jit
+def add_tile(total, x, words, scale, zero, mask, bits):
+    """Four threads share a row of weights, and the tensor cores take four terms from each in turn."""
+    levels = levels_of(words.permute(1, 2, 0, 3), mask, bits, x.dtype)
+    levels = levels.reshape(WARPS, 16, 4, 4, 2, 4).permute(0, 1, 3, 4, 2, 5).reshape(WARPS, 16, GROUP)
+    zero = zero[:, :, None].broadcast_to(WARPS, 16, GROUP // 2)  # joined as the levels are, it meets the same x
+    return tl.dot(tl.join(zero, zero).reshape(WARPS, 16, GROUP), x, total + tl.dot(levels, x) * scale[:, :, None])
+
+
+@triton.jit(do_not_specialize=["mask", "bits"])
+def multiply_few(
+    x_ptr, words_ptr, scales_ptr, zeros_ptr, out_ptr, M, N, groups, mask, bits,
+    TILES: tl.constexpr, AHEAD: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """Takes TILES times 16 rows of weights. `coming` holds their words for AHEAD steps."""
+    if EARLY:
+        gdc_wait()
+        gdc_launch_dependents()
+    top, totals, coming = tl.program_id(0) * TILES * 16, (), ()
+    for at in tl.static_range(AHEAD * TILES):
+        coming += (load_words(words_ptr, top + at % TILES * 16, at // TILES * WARPS, N, groups),)
+    for _ in tl.static_range(TILES):
+        totals += (tl.zeros([WARPS, 16, 8], tl.float32),)
+    for start in range(0, groups, WARPS):
+        x, offs_g, added, later = (
+            load_x(x_ptr, start, M, groups),
+            start + tl.arange(0, WARPS)[:, None],
+            (),
+            coming[TILES:],
+        )
+        for at in tl.static_range(TILES):
+            own = tl.minimum(top + at * 16 + tl.arange(0, 16), N - 1) * groups + offs_g
+            scale, zero = (
+                tl.load(scales_ptr + own, offs_g < groups, 0.0),
+                tl.load(zeros_ptr + own, offs_g < groups, 0.0),
+            )
+            later += (load_words(words_ptr, top + at * 16, start + AHEAD * WARPS, N, groups),)
+            added += (add_tile(totals[at], x, coming[at], scale, zero, mask, bits),)
+        totals, coming = added, later
+    for at in tl.static_range(TILES):
+        offs_m, offs_n = tl.arange(0, 8), top + at * 16 + tl.arange(0, 16)[:, None]
+        tl.store(out_ptr + offs_m * N + offs_n, tl.sum(totals[at], 0), (offs_m < M) & (offs_n < N))
+
+
+def solve(x, packed, scales, zeros, config=None):
+    M, (N, groups), config = len(x), scales.shape, config or CONFIGS[0]
+    words = (packed.clone() if packed.data_ptr() % 4 else packed).view(torch.int32)
+    tensors, out = (x.contiguous(), words, scales, zeros), x.new_empty(M, N)
+    early = torch.cuda.get_device_capability(x.device) >= (9, 0)
+    if M <= 8:
+        multiply_few[(triton.cdiv(N, 16 * config["tiles"]),)](
+            *tensors, out, M, N, groups, *BITS[x.dtype], config["tiles"], config["ahead"], early,
+            num_warps=WARPS.value, num_stages=1, maxnreg=config["few_regs"], launch_pdl=early,
+        )  # fmt: skip
+        return out
+    tiles, block_m = triton.cdiv(N, config["block_n"]), max(triton.next_power_of_2(M), 16)
+    wanted = config["per_sm"] * torch.cuda.get_device_properties(x.device).multi_processor_count
+    span = triton.cdiv(groups, max(min(wanted // tiles, MOST_SPLITS), 1))
+    splits = triton.cdiv(groups, span)
+    planes = x.new_empty(splits, M, N, dtype=torch.float32) if splits > 1 else out
+    multiply[tiles, splits](
+        *tensors, planes, M, N, groups, span, *BITS[x.dtype], block_m, config["block_n"], early,
+        num_warps=config["warps"], num_stages=config["stages"], maxnreg=config["regs"] if M <= 16 else None, launch_pdl=early,
+    )  # fmt: skip
+    if splits > 1:
+        add_planes[(triton.cdiv(M * N, 512),)](planes, out, M * N, splits, MOST_SPLITS, 512, early, launch_pdl=early)
+    return out
