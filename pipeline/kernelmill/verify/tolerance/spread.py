@@ -93,8 +93,8 @@ class Spread:
     def expectation(self) -> Expectation:
         spread = self._narrow.maximum(_typical(self._narrow)) if self._narrow.any() else self._nothing
         # A mean keeps this much of independent errors, even if they have cancelled in the few runs so far.
-        by_chance = max(self._truth.numel(), 1) ** -0.5
-        shares = self._shared_in_row, self._shared_in_all.clamp(min=by_chance)
+        in_row, in_all = (max(count, 1) ** -0.5 for count in (math.prod(self._truth.shape[-1:]), self._truth.numel()))
+        shares = self._shared_in_row.clamp(min=in_row), self._shared_in_all.clamp(min=in_all)
         return Expectation(self._truth, self._noise, self._rounding, spread, *shares, free=self._free)
 
 
