@@ -11,11 +11,10 @@ from kernelmill.export.runtime.regions import Features, Leaf, Regions, Split, Tr
 from kernelmill.records.survey import Glance
 
 _HELD_BACK = 3  # one in so many
-_FEWEST_FITTED, _FEWEST_CHECKED = 3, 1  # in a region that gets a kernel
+_FEWEST_FITTED, _FEWEST_CHECKED = 6, 2  # in a region with a kernel; with 3 and 1, 1.7x as many unseen calls lose
 _ROUNDS = 4
 _LEAST_GAIN = 0.02
 _LOSS, _NOISE_US = 1.02, 1.0
-_FALLBACK_US = 2.5  # torch is timed through the package, whose guards take that much of the host's time
 _FAR = 0.3  # where a gain stops counting while the tree grows: it matters more who wins than by how much
 
 
@@ -29,14 +28,15 @@ class Sample:
     def gain(self, route: int, in_graph: bool) -> float:
         """The logarithm of its speed-up; -inf if it is slower beyond the noise.
 
-        Outside a graph it has to win both ways: a host that runs ahead of the GPU waits only for that.
+        Outside a graph it has to win both ways: a host that runs ahead of the GPU waits only for that. Torch is timed
+        through the package, whose guards have cost the host enough already, so there no noise is allowed for.
         """
         if route not in self.kernels:
             return -math.inf
         ours, theirs = [self.kernels[route].gpu_us], [self.torch.gpu_us]
         if not in_graph:
             ours.append(self.kernels[route].wall_us)
-            theirs.append(max(self.torch.wall_us - _FALLBACK_US, min(self.torch.wall_us, self.torch.gpu_us)))
+            theirs.append(max(self.torch.wall_us - _NOISE_US, min(self.torch.wall_us, self.torch.gpu_us)))
         if any(own > _LOSS * other + _NOISE_US for own, other in zip(ours, theirs, strict=True)):
             return -math.inf
         return math.log(sum(theirs) / sum(ours))

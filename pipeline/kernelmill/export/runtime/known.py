@@ -71,7 +71,7 @@ class Known:
             if plan.choice.kernel or getattr(limits.inputs[at], "dense", False):
                 source.require(same_alignment(f"t{at}", tensor))
         if plan.depends_on_capture and device.type == "cuda":
-            is_capturing = torch.cuda.is_current_stream_capturing
+            is_capturing = torch._C._cuda_isCurrentStreamCapturing
             source.require(f"{source.name(is_capturing)}() is {is_capturing()}")
         if dtype := autocast_dtype(device):
             source.require(f"{source.name(torch.get_autocast_dtype)}({device.type!r}) is {source.name(dtype)}")
