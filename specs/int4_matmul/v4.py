@@ -14,7 +14,10 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 GROUP = tl.constexpr(128)
 MOST_SPLITS = 8
 CONFIGS = [
-    {"block_n": 64, "warps": 4, "stages": 3, "per_sm": 7, "regs": 72},
+    {"block_n": 128, "warps": 4, "stages": 3, "per_sm": 3},
+    {"block_n": 128, "warps": 8, "stages": 3, "per_sm": 2},
+    {"block_n": 128, "warps": 4, "stages": 3, "per_sm": 2},
+    {"block_n": 64, "warps": 4, "stages": 3, "per_sm": 7},
 ]
 # The masks of two nibbles, and two of the float whose last bit is worth 1. As arguments they join one instruction.
 BITS = {torch.bfloat16: (0x000F000F, 0x43004300), torch.float16: (0x000F000F, 0x64006400)}
@@ -76,7 +79,7 @@ def solve(x, packed, scales, zeros, config=None):
     planes = x.new_empty(splits, M, N, dtype=torch.float32) if splits > 1 else out
     multiply[tiles, splits](
         *tensors, planes, M, N, groups, span, *BITS[x.dtype], block_m, config["block_n"], early,
-        num_warps=config["warps"], num_stages=config["stages"], maxnreg=config["regs"] if M <= 16 else None, launch_pdl=early,
+        num_warps=config["warps"], num_stages=config["stages"], launch_pdl=early,
     )  # fmt: skip
     if splits > 1:
         add_planes[(triton.cdiv(M * N, 512),)](planes, out, M * N, splits, MOST_SPLITS, 512, early, launch_pdl=early)

@@ -14,7 +14,10 @@ GROUP = tl.constexpr(128)
 MOST_SPLITS = 8
 WARPS = tl.constexpr(4)
 CONFIGS = [
-    {"block_n": 64, "warps": 4, "stages": 3, "per_sm": 7, "regs": 72, "tiles": 2, "ahead": 1, "few_regs": None},
+    {"block_n": 128, "warps": 4, "stages": 3, "per_sm": 3, "tiles": 2},
+    {"block_n": 128, "warps": 8, "stages": 3, "per_sm": 2, "tiles": 1},
+    {"block_n": 128, "warps": 4, "stages": 3, "per_sm": 2, "tiles": 2},
+    {"block_n": 64, "warps": 4, "stages": 3, "per_sm": 7, "tiles": 1},
 ]
 # The masks of two nibbles, and two of the float whose last bit is worth 1. As arguments they join one instruction.
 BITS = {torch.bfloat16: (0x000F000F, 0x43004300), torch.float16: (0x000F000F, 0x64006400)}
@@ -93,31 +96,23 @@ def add_tile(total, x, words, scale, zero, mask, bits):
 @triton.jit(do_not_specialize=["mask", "bits"])
 def multiply_few(
     x_ptr, words_ptr, scales_ptr, zeros_ptr, out_ptr, M, N, groups, mask, bits,
-    TILES: tl.constexpr, AHEAD: tl.constexpr, EARLY: tl.constexpr,
+    TILES: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """Takes TILES times 16 rows of weights. `coming` holds their words for AHEAD steps."""
+    """Takes TILES times 16 rows of weights."""
     if EARLY:
         gdc_wait()
         gdc_launch_dependents()
     top, totals, coming = tl.program_id(0) * TILES * 16, (), ()
-    for at in tl.static_range(AHEAD * TILES):
-        coming += (load_words(words_ptr, top + at % TILES * 16, at // TILES * WARPS, N, groups),)
-    for _ in tl.static_range(TILES):
+    for at in tl.static_range(TILES):
         totals += (tl.zeros([WARPS, 16, 8], tl.float32),)
+        coming += (load_words(words_ptr, top + at * 16, 0, N, groups),)
     for start in range(0, groups, WARPS):
-        x, offs_g, added, later = (
-            load_x(x_ptr, start, M, groups),
-            start + tl.arange(0, WARPS)[:, None],
-            (),
-            coming[TILES:],
-        )
+        x, offs_g, added, later = load_x(x_ptr, start, M, groups), start + tl.arange(0, WARPS)[:, None], (), ()
         for at in tl.static_range(TILES):
             own = tl.minimum(top + at * 16 + tl.arange(0, 16), N - 1) * groups + offs_g
-            scale, zero = (
-                tl.load(scales_ptr + own, offs_g < groups, 0.0),
-                tl.load(zeros_ptr + own, offs_g < groups, 0.0),
-            )
-            later += (load_words(words_ptr, top + at * 16, start + AHEAD * WARPS, N, groups),)
+            scale = tl.load(scales_ptr + own, offs_g < groups, other=0.0)
+            zero = tl.load(zeros_ptr + own, offs_g < groups, other=0.0)
+            later += (load_words(words_ptr, top + at * 16, start + WARPS, N, groups),)
             added += (add_tile(totals[at], x, coming[at], scale, zero, mask, bits),)
         totals, coming = added, later
     for at in tl.static_range(TILES):
@@ -132,8 +127,8 @@ def solve(x, packed, scales, zeros, config=None):
     early = torch.cuda.get_device_capability(x.device) >= (9, 0)
     if M <= 8:
         multiply_few[(triton.cdiv(N, 16 * config["tiles"]),)](
-            *tensors, out, M, N, groups, *BITS[x.dtype], config["tiles"], config["ahead"], early,
-            num_warps=WARPS.value, num_stages=1, maxnreg=config["few_regs"], launch_pdl=early,
+            *tensors, out, M, N, groups, *BITS[x.dtype], config["tiles"], early,
+            num_warps=WARPS.value, num_stages=1, launch_pdl=early,
         )  # fmt: skip
         return out
     tiles, block_m = triton.cdiv(N, config["block_n"]), max(triton.next_power_of_2(M), 16)
@@ -143,7 +138,7 @@ def solve(x, packed, scales, zeros, config=None):
     planes = x.new_empty(splits, M, N, dtype=torch.float32) if splits > 1 else out
     multiply[tiles, splits](
         *tensors, planes, M, N, groups, span, *BITS[x.dtype], block_m, config["block_n"], early,
-        num_warps=config["warps"], num_stages=config["stages"], maxnreg=config["regs"] if M <= 16 else None, launch_pdl=early,
+        num_warps=config["warps"], num_stages=config["stages"], launch_pdl=early,
     )  # fmt: skip
     if splits > 1:
         add_planes[(triton.cdiv(M * N, 512),)](planes, out, M * N, splits, MOST_SPLITS, 512, early, launch_pdl=early)
