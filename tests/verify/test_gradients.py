@@ -117,6 +117,26 @@ def test_the_rounding_of_attentions_saved_result_does_not_average_out_over_many_
     assert first_objection(harness, Flash.apply, [far.model_copy(update={"seed": seed}) for seed in range(3)]) is None
 
 
+@pytest.mark.parametrize(("off", "is_right"), [(0, True), (2**-20, False)])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "F.layer_norm(x, [3], w, eps=1.0)",
+        "F.layer_norm(x, [3], eps=1.0) * w",
+        "(x - x.mean(1, True)) * w",
+        "(x - x.sum(1, True) / 3) * w",
+    ],
+)
+def test_a_mean_may_take_a_rounded_reciprocal_though_all_rows_then_err_one_way(body, off, is_right):
+    rows = {"x": {"shape": ["M", 3]}, "w": {"shape": [3]}}
+    harness = harness_for(rows, body, {"M": 2**16}, ["float32"], gradients=["w"]).with_backward()
+    changes = {"ranges": {"x": "shifted"}, "layouts": {UPSTREAM: "broadcast"}}
+    norm = "c = c * (c.square().mean(-1, True) + 1).rsqrt();" * ("norm" in body)
+    kernel = f"c = x - x.sum(-1, True) * {(1 + off) / 3}; {norm} c * w"
+    found = first_objection(harness, kernel, [harness.spec.workload_cases[0].model_copy(update=changes)])
+    assert (found is None) == is_right
+
+
 def test_where_autograd_gives_nan_a_kernel_may_give_a_number():
     class Length(torch.autograd.Function):
         @staticmethod

@@ -14,7 +14,7 @@ from kernelmill.verify.cases.values import INTEGER_RANGES, NAN, UNIT, UNUSED_NAN
 from kernelmill.verify.harness import Harness
 from kernelmill.verify.oracle.chunks import Chunk, chunks, region
 from kernelmill.verify.oracle.nans import places_for_nan, with_value
-from kernelmill.verify.tolerance.allowance import CLEAR_PASS, DECISIONS, FEW, ORACLE, THOROUGH, TORCH, Allowance
+from kernelmill.verify.tolerance.allowance import CLEAR_PASS, DEPTHS, FEW, ORACLE, THOROUGH, TORCH, Allowance
 from kernelmill.verify.tolerance.compare import Expectation, Tally, objection_in
 from kernelmill.verify.tolerance.nans import NanRule, PlantedNan
 
@@ -28,6 +28,7 @@ class DrawnCase:
     """
 
     _kept: list[tuple[Chunk, Allowance]]
+    _depths: set[int]  # that can add something in any chunk
     _may_excuse_anything: bool
 
     def __init__(
@@ -53,7 +54,7 @@ class DrawnCase:
         if not kept and len(list(itertools.islice(self._chunks(), 2))) == 1:
             self._kept = list(self._allowances())  # each depth builds on the last
         try:
-            for depth in ORACLE, TORCH, FEW, DECISIONS, THOROUGH:
+            for depth in (depth for depth in DEPTHS if depth in self._depths):
                 tallies = self.tally(found, depth)
                 worst = max(tally.worst for tally in tallies)
                 if not objection_in(tallies) and (depth >= FEW or worst <= CLEAR_PASS or not wants_margin):
@@ -81,6 +82,7 @@ class DrawnCase:
             parts = [region(whole, origin, truth) for (whole, truth), origin in zip(pairs, origins, strict=True)]
             expectations = allowance.expectations(parts, depth)
             self._may_excuse_anything |= allowance.may_excuse_anything
+            self._depths.update(allowance.depths)
             if self._nan_rule:
                 expectations = self._nan_rule.applied(expectations, [whole.dtype for whole in found])
             else:
@@ -136,7 +138,7 @@ class DrawnCase:
     def _draw(self, case: Case) -> None:
         reference = self._harness.reference
         self.case, self.inputs = case, reference.inputs(case)
-        self._kept = []
+        self._kept, self._depths = [], {ORACLE}
         self._nan_rule: NanRule | None = None
         self._may_excuse_anything, planted = False, None
         try:

@@ -11,6 +11,8 @@ from kernelmill.verify.oracle.operators import Call, tensors_in
 _TF32_BITS = ~(2**42 - 1)  # of a float64; tensor cores cut the others off
 _FP8_CORES = 2.0**-10.5  # what Hopper's 13-bit running sum loses, as a share of the root of its terms' squares
 _SOFTMAXES = ("_softmax", "_safe_softmax")
+_NORMS = ("native_layer_norm", "native_group_norm")
+_MEANS = {"mean": 0} | dict.fromkeys([*_NORMS, "std_mean", "var_mean"], 1)  # the mean's place among the results
 _SCORE_ERROR, _LARGEST_EXPONENT = 2.0**-20, 80  # 16 roundings of a score of 10^7 multiply its weight by 14,000
 _LANES, _LONGEST_CHAIN = 32, 2**16  # the fewest that share a row's sum, and the most additions made one after another
 
@@ -34,6 +36,7 @@ class Disturbance:
     A `dither` scales the value while it is rounded: the errors are then others, yet equal values still share theirs.
     With `apart` a matmul's operands do not, as when a kernel has scaled each of their rows in its own way.
     With `flushes`, a step's result that is too small for a normal float32 becomes 0, as from a GPU's exponential.
+    With `reciprocals`, a division by a constant is a product with its rounded reciprocal, which errs one way for all.
     """
 
     noise: float = 0.0
@@ -43,6 +46,7 @@ class Disturbance:
     seed: int = 0
     apart: bool = False
     flushes: bool = False
+    reciprocals: bool = False
     has_backward: bool = False
     _matmuls: dict[int, Sequence[torch.Tensor]] = field(default_factory=dict)  # by size: the last one's operands
     _generators: dict[torch.device, torch.Generator] = field(default_factory=dict)
@@ -85,7 +89,7 @@ class Disturbance:
         if self.has_backward and call.name in ("mm", "bmm") and (self.noise or self.gain):
             self._note_matmul(call)
         if not (self.noise or is_on_fp8_cores):
-            return _flushed(call()) if self.flushes else call()
+            return _flushed(call()) if self.flushes else _by_reciprocal(call) if self.reciprocals else call()
         extra = _extra_sizes(call) if self.noise else []
         if self.has_backward and call.name in _SOFTMAXES:  # a kernel may make it again from a saved logarithm
             exponent = (finite_sizes(call.args[0]) * _SCORE_ERROR).clamp_(max=_LARGEST_EXPONENT)
@@ -148,13 +152,24 @@ def _flushed(result: object) -> object:
     return result
 
 
+def _by_reciprocal(call: Call) -> object:
+    results, error = list(tensors_in(result := call())), torch.finfo(torch.float32).eps
+    is_constant = call.name == "div" and not getattr(call.args[1], "ndim", 0)
+    at = 0 if is_constant else _MEANS.get(call.name)
+    if at is not None and results[at].dtype == torch.float64:
+        results[at].mul_(1 + error)
+        if call.name in _NORMS:
+            results[0].sub_(_error_of_mean(call), alpha=error)
+    return result
+
+
 def _extra_sizes(call: Call) -> Sequence[torch.Tensor | float]:
     """Of the terms inside an operator, which may cancel in its first results."""
     if call.role in ("matmul", "sum"):
         return _on_floats(call, finite_sizes)[: None if call.name == "convolution_backward" else 1]
     if call.name == "gelu":  # x (1 + erf(x))
         return [finite_sizes(call.args[0])]
-    if call.name in ("native_layer_norm", "native_group_norm"):
+    if call.name in _NORMS:
         return [_error_of_mean(call)]
     if call.name == "_log_softmax":  # x less the logarithm of a sum
         terms = call.args[0].shape[call.args[1]] / _LANES if call.args[0].ndim else 1

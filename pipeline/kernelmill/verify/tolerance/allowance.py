@@ -6,7 +6,7 @@ run can only widen that, so more are made only while an answer is in doubt.
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
@@ -24,11 +24,13 @@ from kernelmill.verify.tolerance.ties import FAR, Ties
 
 CLEAR_PASS = 0.3  # of the allowance; a correctly rounded half-precision result uses a sixth
 
-# How much is done: the oracle alone; torch's own run too; a few disturbed runs; other decisions; enough to reject on.
-ORACLE, TORCH, FEW, DECISIONS, THOROUGH = range(5)
+# How much is done: the oracle alone; torch's own run too; the first runs with roundings; a few of each kind; more
+# roundings; other decisions; enough to reject on. A run of a large case takes seconds, so the steps are small.
+DEPTHS = ORACLE, TORCH, ROUNDED, FEW, MORE, DECISIONS, THOROUGH = range(7)
 
-_NUDGES = {FEW: 4, THOROUGH: 12}  # a row of one element then shows under a sixteenth of its noise once in 10^15
-_ROUNDINGS = {FEW: 4, THOROUGH: 24}
+# The numbers of the runs that each depth adds.
+_NUDGES = {FEW: range(4), THOROUGH: range(4, 12)}  # a lone element shows under a sixteenth of its noise once in 10^15
+_ROUNDINGS = {ROUNDED: range(3), FEW: range(3, 4), MORE: range(4, 12), THOROUGH: range(12, 24)}
 _ALTERNATIVES = {DECISIONS: 4, THOROUGH: 24}
 _FLOAT32, _FLOAT64 = 2.0**-24, 2.0**-53  # the most that one rounding changes a number, as a share of it
 _JUMP_NOISE, _JUMP_GAIN = 32, 2  # how many roundings may push a value over a jump: of float32, and of 16 bits
@@ -62,6 +64,12 @@ class Allowance:
     @property
     def has_ties(self) -> bool:
         return bool(self._decisions.choices) and self._decisions.are_open
+
+    @property
+    def depths(self) -> list[int]:
+        """Those that can add something here."""
+        idle = [*[ROUNDED, MORE] * (not self._rounds), *[DECISIONS] * (not self._decisions.are_open)]
+        return [depth for depth in DEPTHS if depth not in idle]
 
     def expectations(self, found: list[torch.Tensor], depth: int) -> list[Expectation]:
         """`found` only says which way the kernel has broken ties."""
@@ -118,12 +126,13 @@ class Allowance:
             self._depth += 1
             if self._depth == TORCH:
                 self._add_torchs()
-            elif self._depth in _NUDGES:
-                self._add_noise(self._numbers(_NUDGES))
-                self._add_roundings(self._numbers(_ROUNDINGS) if self._rounds else range(0))
+            self._add_noise(_NUDGES.get(self._depth, ()))
+            self._add_roundings(_ROUNDINGS.get(self._depth, ()) if self._rounds else ())
             if self._depth == THOROUGH:
                 for spread, result in zip(self._spreads, self._repeat(Disturbance(flushes=True), 0), strict=False):
                     spread.add_flushed(result)
+                for spread, result in zip(self._spreads, self._repeat(Disturbance(reciprocals=True), 0), strict=False):
+                    spread.add_exact(result)
                 self._add_narrow_scalars()
 
     def _add_narrow_scalars(self) -> None:
@@ -134,9 +143,6 @@ class Allowance:
             results = self._run(Disturbance(), self._decisions.repeated(), narrow)
             for spread, result in zip(self._spreads, results, strict=False):
                 spread.add_exact(result)
-
-    def _numbers(self, counts: dict[int, int]) -> range:
-        return range(counts[FEW] if self._depth == THOROUGH else 0, counts[self._depth])
 
     def _add_torchs(self) -> None:
         with contextlib.suppress(SpecError):  # it may refuse a chunk
@@ -154,7 +160,7 @@ class Allowance:
     def _is_narrow(self) -> bool:
         return any(is_float(value) and value.itemsize < 4 for value in self._inputs.values())
 
-    def _add_noise(self, numbers: range) -> None:
+    def _add_noise(self, numbers: Iterable[int]) -> None:
         for seed in (self._seed + number for number in numbers):
             nudged = self._repeat(Disturbance(noise=NUDGE, seed=seed), NOISE_LIMIT * self._unit / NUDGE)
             for spread, result in zip(self._spreads, nudged, strict=False):
@@ -164,7 +170,7 @@ class Allowance:
                 for spread, near, far in zip(self._spreads, nudged, pushed, strict=False):
                     spread.add_pushed(near, far, sign)
 
-    def _add_roundings(self, numbers: range) -> None:
+    def _add_roundings(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             rounded = Disturbance(0, 1, _dither(number), self._hardware, self._seed + number, apart=number % 3 == 2)
             for spread, result in zip(self._spreads, self._repeat(rounded, _JUMP_GAIN), strict=False):
