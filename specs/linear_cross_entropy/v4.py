@@ -4,7 +4,8 @@ A softmax may subtract any number from a row, and the target's logit is known be
 exp(logit - that), and no pass reads the logits again: the division by each row's sum moves to the rows of dx, and for
 dW to the rows of x. A row whose best logit is far above its target's would overflow. A second launch makes such rows
 again from their maximum, and ends at once if there are none.
-That needs the range of bfloat16, so other dtypes and unaligned rows take the path of v3.
+That needs the range of bfloat16, so other dtypes and an unaligned K take the path of v3. For the gradients, an odd
+vocabulary such as GPT-2's is padded with zero weights, since cuBLAS is slow on rows that do not begin on 16 bytes.
 Traffic: one write of the exponentials, and a read for each gradient. Without gradients they are never stored.
 """
 
@@ -27,10 +28,10 @@ BAND = tl.constexpr(16)
 
 
 @triton.jit
-def row_loss(logits_ptr, target_ptr, loss_ptr, N, SLOPES: tl.constexpr, BLOCK_N: tl.constexpr):
+def row_loss(logits_ptr, target_ptr, loss_ptr, N, width, SLOPES: tl.constexpr, BLOCK_N: tl.constexpr):
     """With SLOPES it replaces the row by the gradient of its loss."""
     row = tl.program_id(0).to(tl.int64)
-    row_ptr, target = logits_ptr + row * N, tl.load(target_ptr + row)
+    row_ptr, target = logits_ptr + row * width, tl.load(target_ptr + row)
     lanes = tl.arange(0, BLOCK_N // GROUP)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     picked = tl.load(row_ptr + target, (target >= 0) & (target < N), other=float("nan")).to(tl.float32)
     peaks = tl.full([BLOCK_N // GROUP], LOWEST, tl.float32)
@@ -129,7 +130,7 @@ def raise_shifts(parts_ptr, shift_ptr, again_ptr, M, columns, BLOCK_M: tl.conste
 
 @triton.jit(do_not_specialize=["M", "columns"])
 def finish_rows(
-    parts_ptr, picked_ptr, shift_ptr, target_ptr, loss_ptr, factor_ptr, weights_ptr, M, N, columns,
+    parts_ptr, picked_ptr, shift_ptr, target_ptr, loss_ptr, factor_ptr, weights_ptr, M, N, width, columns,
     BLOCK_M: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     """With the others' sum taken off at the target's place, a row is its gradient but for a factor."""
@@ -142,7 +143,7 @@ def finish_rows(
     tl.store(loss_ptr + offs_m, tl.where(counts, tl.log(total) + above, 0.0), offs_m < M)
     if weights_ptr is not None:
         tl.store(factor_ptr + offs_m, tl.where(counts, 1 / total * GAIN, 0.0), offs_m < M)
-        tl.store(weights_ptr + offs_m.to(tl.int64) * N + target, -others, counts)
+        tl.store(weights_ptr + offs_m.to(tl.int64) * width + target, -others, counts)
 
 
 @triton.jit
@@ -157,16 +158,16 @@ def rows_scaled(x, factors, out):
     return out
 
 
-def by_epilogue(x, weight, target, losses, weights):
+def by_epilogue(x, weight, N, target, losses, weights):
     """Fills in the losses, and `weights` if it is given. Returns the factors that make its rows the gradients."""
-    (M, K), N = x.shape, len(weight)
+    (M, K), width = x.shape, len(weight)
     columns, again = triton.cdiv(N, TILE_N), torch.arange(2, dtype=torch.int32, device=x.device)
     picked, shifts, factors = (x.new_empty(M, dtype=torch.float32) for _ in range(3))
     parts, tiles = x.new_empty(columns, 2, M, dtype=torch.float32), triton.cdiv(M, TILE_M) * columns
     descs = (
         TensorDescriptor(x, [M, K], [K, 1], [TILE_M, TILE_K]),
         TensorDescriptor(weight, [N, K], [K, 1], [TILE_N, TILE_K]),
-        None if weights is None else TensorDescriptor(weights, [M, N], [N, 1], [TILE_M, TILE_N // 2]),
+        None if weights is None else TensorDescriptor(weights, [M, width], [width, 1], [TILE_M, TILE_N // 2]),
     )
     programs = min(tiles, torch.cuda.get_device_properties(x.device).multi_processor_count)
 
@@ -179,15 +180,15 @@ def by_epilogue(x, weight, target, losses, weights):
     raise_shifts[(triton.cdiv(M, 32),)](parts, shifts, again, M, columns, 32, 128, num_warps=8)
     multiply(again)
     finish_rows[(triton.cdiv(M, 32),)](
-        parts, picked, shifts, target, losses, factors, weights, M, N, columns, 32, 128, num_warps=8
+        parts, picked, shifts, target, losses, factors, weights, M, N, width, columns, 32, 128, num_warps=8
     )
     return factors
 
 
-def by_sweeps(x, weight, target, losses, logits, slopes):
-    block_n = min(max(triton.next_power_of_2(len(weight)), 512), 16384)
+def by_sweeps(x, weight, N, target, losses, logits, slopes):
+    block_n = min(max(triton.next_power_of_2(N), 512), 16384)
     torch.mm(x, weight.t(), out=logits)
-    row_loss[(len(x),)](logits, target, losses, len(weight), slopes, block_n, num_warps=block_n // 512)
+    row_loss[(len(x),)](logits, target, losses, N, len(weight), slopes, block_n, num_warps=block_n // 512)
 
 
 def aligned(tensor):
@@ -207,22 +208,25 @@ def reduce_losses(loss_ptr, target_ptr, out_ptr, divisor_ptr, M, MEAN: tl.conste
     tl.store(divisor_ptr, (tl.maximum(tl.sum(count), 1) if MEAN else 1) * GAIN)
 
 
-def in_chunks(x, weight, target, reduction, dx=None, dweight=None):
-    """The loss, and what to divide its gradients by. It fills in those of them that it is given, in float32."""
-    (M, K), N = x.shape, len(weight)
+def in_chunks(x, weight, N, target, reduction, dx=None, dweight=None):
+    """The loss, and what to divide its gradients by. It fills in those of them that it is given, in float32.
+
+    Only the first N rows of the weight are classes.
+    """
+    M, K = x.shape
     rows = triton.cdiv(M, triton.cdiv(M, max(LOGITS_AT_ONCE // N, 1)))
     slopes = dx is not None or dweight is not None
-    is_fused = x.dtype == torch.bfloat16 and K % 8 == 0 and (N % 8 == 0 or not slopes)
+    is_fused = x.dtype == torch.bfloat16 and K % 8 == 0
     x, weight = (aligned(x), aligned(weight)) if is_fused else (x, weight)
-    room = x.new_empty(rows, N) if slopes or not is_fused else None
+    room = x.new_empty(rows, len(weight)) if slopes or not is_fused else None
     target, losses = target.contiguous(), x.new_empty(M, dtype=torch.float32)
     for top in range(0, M, rows):
         some = x[top : top + rows]
         logits = None if room is None else room[: len(some)]
         if is_fused:
-            factors = by_epilogue(some, weight, target[top:], losses[top:], logits)
+            factors = by_epilogue(some, weight, N, target[top:], losses[top:], logits)
         else:
-            by_sweeps(some, weight, target[top:], losses[top:], logits, slopes)
+            by_sweeps(some, weight, N, target[top:], losses[top:], logits, slopes)
         if dx is not None:
             own = torch.mm(logits, weight, torch.float32, out=dx[top : top + rows])
             if is_fused:
@@ -239,7 +243,7 @@ def in_chunks(x, weight, target, reduction, dx=None, dweight=None):
 
 
 def forward(x, weight, target, reduction):
-    return in_chunks(x, weight, target, reduction)[0]
+    return in_chunks(x, weight, len(weight), target, reduction)[0]
 
 
 # The backward pass only scales, as in v2.
@@ -260,6 +264,14 @@ def scaled(sums, dy, divisor, dtype):
     return out
 
 
+def padded(weight):
+    if len(weight) % 8 == 0:
+        return weight
+    longer = weight.new_zeros(triton.cdiv(len(weight), 64) * 64, weight.shape[1])
+    longer[: len(weight)].copy_(weight)
+    return longer
+
+
 def blank_sums(ctx, *inputs):
     needs = zip(inputs, ctx.needs_input_grad, strict=False)
     return [tensor.new_empty(tensor.shape, dtype=torch.float32) if is_needed else None for tensor, is_needed in needs]
@@ -268,9 +280,10 @@ def blank_sums(ctx, *inputs):
 class LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight, target, reduction):
-        sums = blank_sums(ctx, x, weight)
-        loss, divisor = in_chunks(x, weight, target, reduction, *sums)
-        ctx.save_for_backward(divisor, *sums)
+        N, weight = len(weight), padded(weight)
+        dx, dweight = blank_sums(ctx, x, weight)
+        loss, divisor = in_chunks(x, weight, N, target, reduction, dx, dweight)
+        ctx.save_for_backward(divisor, dx, None if dweight is None else dweight[:N])
         ctx.dtype = x.dtype
         return loss
 
