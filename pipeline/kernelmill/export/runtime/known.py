@@ -71,8 +71,10 @@ class Known:
             if plan.choice.kernel or getattr(limits.inputs[at], "dense", False):
                 source.require(same_alignment(f"t{at}", tensor))
         if plan.depends_on_capture and device.type == "cuda":
-            is_capturing = torch._C._cuda_isCurrentStreamCapturing
-            source.require(f"{source.name(is_capturing)}() is {is_capturing()}")
+            stream, is_capturing = torch._C._cuda_getCurrentRawStream, torch._C._cuda_isCurrentStreamCapturing
+            # The default stream cannot be captured, which spares most calls a question to the driver.
+            captures = f"{source.name(stream)}({device.index}) and {source.name(is_capturing)}()"
+            source.require(captures if stream(device.index) and is_capturing() else f"not ({captures})")
         if dtype := autocast_dtype(device):
             source.require(f"{source.name(torch.get_autocast_dtype)}({device.type!r}) is {source.name(dtype)}")
         if limits.changed(values):
