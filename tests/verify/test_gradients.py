@@ -137,6 +137,17 @@ def test_a_mean_may_take_a_rounded_reciprocal_though_all_rows_then_err_one_way(b
     assert (found is None) == is_right
 
 
+@pytest.mark.parametrize(("factor", "is_right"), [(1, True), (1 + 2**-14, False)])
+def test_a_router_may_be_differentiated_as_a_softmax_of_its_chosen_logits(factor, is_right):
+    logits = {"x": {"shape": ["M", "E"], "values": "logits"}}
+    body = "w = x.softmax(-1).topk(2)[0]; w / w.sum(-1, True)"
+    harness = harness_for(logits, body, {"M": 40, "E": 256}, ["float32"], gradients=["x"]).with_backward()
+    cases = [harness.spec.workload_cases[0].model_copy(update={"ranges": {"x": "outliers"}})]
+    kernel = f"y = x.topk(2)[0].softmax(-1); y.detach() + (y - y.detach()) * {factor}"
+    cases.append(harness.spec.workload_cases[0])
+    assert (first_objection(harness, kernel, cases) is None) == is_right
+
+
 def test_where_autograd_gives_nan_a_kernel_may_give_a_number():
     class Length(torch.autograd.Function):
         @staticmethod

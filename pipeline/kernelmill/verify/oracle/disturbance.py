@@ -47,6 +47,7 @@ class Disturbance:
     apart: bool = False
     flushes: bool = False
     reciprocals: bool = False
+    row_sums: Sequence[torch.Tensor] = ()  # the oracle's
     has_backward: bool = False
     _matmuls: dict[int, Sequence[torch.Tensor]] = field(default_factory=dict)  # by size: the last one's operands
     _generators: dict[torch.device, torch.Generator] = field(default_factory=dict)
@@ -123,7 +124,16 @@ class Disturbance:
         if self.gain and dim in (-1, slopes.ndim - 1) and slopes.shape[-1:] == sizes.shape[-1:]:
             result = weights.reshape(sizes.shape) @ values.mT
             errors += (upstream * (self.saved(result) - result)).nan_to_num_(0, 0, 0).sum(-1).reshape(errors.shape)
-        return weights * errors
+        return errors
+
+    def stale_part_of(self, row_sums: Sequence[torch.Tensor]) -> torch.Tensor | float:
+        """What turns the last of them into the oracle's.
+
+        A kernel may know that sum without adding up its slopes: after a router's renormalising it is 0. The errors of
+        the slopes then do not cancel with those of the sum.
+        """
+        exact = self.row_sums[len(row_sums) - 1 : len(row_sums)]
+        return (exact[0] - row_sums[-1]).nan_to_num_(0, 0, 0) if exact and exact[0].shape == row_sums[-1].shape else 0.0
 
     def _note_matmul(self, call: Call) -> None:
         left, right = call.args[:2]

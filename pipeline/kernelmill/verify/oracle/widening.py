@@ -5,7 +5,7 @@ would round. A cast to an integer or to float8 is carried out, since it is what 
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -76,6 +76,7 @@ class Facts:
     overflows: bool = False  # it casts a value to an integer or a float8 that cannot hold it
     wraps: bool = False  # its integer arithmetic overflows
     decides_on_nan: bool = False  # an integer comes from a NaN, in a way that torch does not document
+    row_sums: list[torch.Tensor] = field(default_factory=list)  # of weights times slopes, in each softmax's gradient
 
 
 class Widening(TorchDispatchMode):
@@ -127,9 +128,10 @@ class Widening(TorchDispatchMode):
             finally:
                 self._is_in_steps = outer
             if call.name == "_softmax_backward_data" and _is_computed(slopes := self.held(call.args[0])):
-                self.held(result).sub_(
-                    self.disturbance.error_of_row_sums(slopes, self.held(call.args[1]), call.args[2])
-                )
+                weights, dim = self.held(call.args[1]), call.args[2]
+                self.facts.row_sums.append((slopes * weights).sum(dim, keepdim=True))
+                error = self.disturbance.error_of_row_sums(slopes, weights, dim)
+                self.held(result).sub_(weights * (error + self.disturbance.stale_part_of(self.facts.row_sums)))
             return result
         if call.name == "copy" and call.args[0].dtype != call.args[1].dtype:
             cast = {"dtype": call.args[0].dtype}

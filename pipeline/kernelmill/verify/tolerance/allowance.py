@@ -162,11 +162,12 @@ class Allowance:
 
     def _add_noise(self, numbers: Iterable[int]) -> None:
         for seed in (self._seed + number for number in numbers):
-            nudged = self._repeat(Disturbance(noise=NUDGE, seed=seed), NOISE_LIMIT * self._unit / NUDGE)
+            nudge = Disturbance(noise=NUDGE, seed=seed, row_sums=self.facts.row_sums)
+            nudged = self._repeat(nudge, NOISE_LIMIT * self._unit / NUDGE)
             for spread, result in zip(self._spreads, nudged, strict=False):
                 spread.add_nudged(result)
             for sign in (1, -1) if self._depth == THOROUGH else ():
-                pushed = self._repeat(Disturbance(noise=sign * PUSH, seed=seed), 0)
+                pushed = self._repeat(Disturbance(noise=sign * PUSH, seed=seed, row_sums=nudge.row_sums), 0)
                 for spread, near, far in zip(self._spreads, nudged, pushed, strict=False):
                     spread.add_pushed(near, far, sign)
 
