@@ -232,8 +232,13 @@ def test_many_rows_take_the_projections_into_the_op_unless_one_is_watched_or_wra
     seen = []
     with mlp.up_proj.register_forward_hook(lambda *_: seen.append(1)):
         assert served(x) == ["swiglu"] and seen
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(nn.Linear, "forward", lambda self, x: x @ self.weight.T / 2)
+    halved = lambda self, x: x @ self.weight.T / 2
+    patches = (nn.Linear, "forward", halved), (nn.Linear, "__call__", halved)
+    for change in *patches, (F, "linear", lambda x, w, _: x @ w.T / 2):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(*change)
+            assert served(x) == ["swiglu"]
+    with torch.overrides.BaseTorchFunctionMode():
         assert served(x) == ["swiglu"]
     for each in both:
         each.float()

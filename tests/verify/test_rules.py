@@ -127,6 +127,12 @@ OPS = {
         [f"{SCALED}; q = (x * (7 / top) + 8.5).int(); (q[:, ::2] | q[:, 1::2] << 4).byte()"],
         {f"{SCALED}; q = (x * (7 / top) + 8.25).int(); (q[:, ::2] | q[:, 1::2] << 4).byte()": "values off"},
     ),
+    "bins in int64": (
+        {"inputs": X},
+        "(x.float() * 9).long()",
+        [],
+        {"(x.float() * 9).floor().long()": "values off"},
+    ),
     "a tie among inputs": (
         {"inputs": X},
         "x.sign().where(x.abs() >= 1, x.round())",

@@ -3,13 +3,16 @@
 If an op also makes the two projections, that serves the calls for which it has a kernel.
 """
 
+import math
 import operator
+import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.utils._device import DeviceContext
 
 from kernelmill.export.runtime.autocast import autocast_dtype
 from kernelmill.export.runtime.choice import on_new_mode
@@ -46,13 +49,25 @@ class WithProjections:
 
 def fusable(x: Any, gate: nn.Module, up: nn.Module) -> tuple[torch.Tensor, ...]:
     """The input and both weights; nothing if the projections have to be called, or the rows are few."""
-    if torch.compiler.is_compiling() or type(x) is not torch.Tensor or x.numel() < _FEWEST_ROWS * x.size(-1):
+    if torch.compiler.is_compiling() or type(x) is not torch.Tensor or math.prod(x.shape[:-1]) < _FEWEST_ROWS:
         return ()
     for each in gate, up:
         is_plain = type(each) is nn.Linear and each.bias is None and type(each.weight) is nn.Parameter
-        if not (is_plain and is_unobserved(each) and nn.Linear.forward.__globals__ is vars(nn.modules.linear)):
+        if not (is_plain and is_unobserved(each)):
             return ()
     return x, gate.weight, up.weight  # type: ignore[return-value]
+
+
+def _is_linear_torchs() -> bool:
+    """Whether no patch or function mode could change what an nn.Linear computes."""
+    forward, modes = nn.Linear.forward, torch.overrides._get_current_function_mode_stack()
+    return (
+        type(forward) is types.FunctionType
+        and forward.__globals__ is vars(nn.modules.linear)
+        and "__call__" not in vars(nn.Linear)
+        and nn.functional.linear is torch._C._nn.linear
+        and all(type(mode) is DeviceContext for mode in modes)
+    )
 
 
 @dataclass(frozen=True)
@@ -78,7 +93,7 @@ class Gated(Swap):
             if activation and not may_skip(getattr(self, activation[0])):
                 return original(self, *args)
             given = fusable(args[0], getattr(self, gate), getattr(self, up)) if whole else ()
-            if whole and given and whole.has_kernel(*given):
+            if whole and given and _is_linear_torchs() and whole.has_kernel(*given):
                 return getattr(self, down)(whole.function(*given))
             gates, ups = getattr(self, gate)(*args), getattr(self, up)(*args)
             if gates.dtype == ups.dtype and gates.shape == ups.shape and has_plain_strides(gates):

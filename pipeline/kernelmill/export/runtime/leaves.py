@@ -86,9 +86,9 @@ class Leaf(Swap):
             is_taken = isinstance(x, torch.Tensor) and x.dtype in dtypes and has_plain_strides(x)
             if not (is_taken and still_hold(settings, self)):
                 return original(self, *args, **kwargs)
-            given, parameters = {first: x, **constants}, self._parameters
-            for name, member in members:  # getattr takes a microsecond to find a parameter
-                given[name] = parameters[member] if member in parameters else getattr(self, member)
+            given = {first: x, **constants}
+            for name, member in members:
+                given[name] = getattr(self, member)
             result = function(**given) if is_torchs else written_out(given)
             return original(self, *args) if result is None else result
 

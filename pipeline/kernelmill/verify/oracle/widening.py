@@ -214,7 +214,7 @@ class Widening(TorchDispatchMode):
             return result
         if source.is_floating_point and dtype != torch.bool:
             limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-            slack = limits.max * limits.eps / 4 if isinstance(limits, torch.finfo) else 1
+            slack = limits.max * limits.eps / 4 if isinstance(limits, torch.finfo) else 1.0
             beyond = (given <= limits.min - slack) | (given >= limits.max + slack)
             self.facts.overflows |= bool((beyond if dtype.is_floating_point else beyond | given.isnan()).any())
         return self.decisions.jump(result) if is_computed else result
