@@ -148,6 +148,20 @@ def test_a_router_may_be_differentiated_as_a_softmax_of_its_chosen_logits(factor
     assert (first_objection(harness, kernel, cases) is None) == is_right
 
 
+def test_a_reference_may_use_sgn_whose_gradient_has_no_memory():
+    harness = harness_for(ROWS, "x.sgn() * x * w", {"M": 8, "N": 9}, gradients=["x"]).with_backward()
+    assert first_objection(harness, "x.abs() * w", harness.spec.workload_cases) is None
+
+
+def test_an_embedding_bag_with_fewer_bags_than_words_has_gradients():
+    inputs = {"table": {"shape": ["V", "D"]}, "words": {"shape": ["B", 3], "values": {"index": "V"}}}
+    body, sizes = "F.embedding_bag(words, table)", {"V": 50, "D": 8, "B": 4}
+    harness = harness_for(inputs, body, sizes, gradients=["table"]).with_backward()
+    harness.reference.outline(case := harness.spec.workload_cases[0], harness.reference.inputs(case))
+    assert first_objection(harness, "table[words].mean(1)", [case]) is None
+    assert first_objection(harness, "y = table[words].mean(1); 3 * y - 2 * y.detach()", [case])
+
+
 def test_where_autograd_gives_nan_a_kernel_may_give_a_number():
     class Length(torch.autograd.Function):
         @staticmethod

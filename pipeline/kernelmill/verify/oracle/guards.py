@@ -53,7 +53,7 @@ def _bounded(call: Call) -> Iterator[tuple[torch.Tensor, float, float]]:
         yield call.get("index").long(), -size if name == "index_fill" else 0, size - 1
     elif name in ("take", "put"):
         yield call.get("index"), -first.numel(), first.numel() - 1
-    elif name == "embedding" or name.startswith("_embedding_bag"):
+    elif name in ("embedding", "_embedding_bag", "_embedding_bag_forward_only"):
         yield call.get("indices").long(), 0, len(first) - 1
     elif name in ("nll_loss_forward", "nll_loss2d_forward"):
         target = call.get("target").long()

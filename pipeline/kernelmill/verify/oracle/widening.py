@@ -118,6 +118,8 @@ class Widening(TorchDispatchMode):
         return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._efficientzerotensor.default:  # the gradient of sgn: it has no memory to read
+            func = torch.ops.aten.zeros.default
         call = Call(func, list(args), dict(kwargs or {}))
         is_composite = self._is_in_steps and func.has_kernel_for_dispatch_key(_COMPOSITE)  # autograd has not split it
         if steps := call.steps or (func.decompose if is_composite else None):
