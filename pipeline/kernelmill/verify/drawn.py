@@ -29,6 +29,7 @@ class DrawnCase:
 
     _kept: list[tuple[Chunk, Allowance]]
     _depths: set[int]  # that can add something in any chunk
+    _may_keep: bool
     _may_excuse_anything: bool
 
     def __init__(
@@ -50,8 +51,8 @@ class DrawnCase:
 
     def judge(self, found: list[torch.Tensor]) -> list[Tally]:
         """Deeper only as far as the answer is in doubt. A large case is not run again just to measure its margin."""
-        wants_margin, kept = not is_large(self._harness.spec, self.case), self._kept
-        if not kept and len(list(itertools.islice(self._chunks(), 2))) == 1:
+        wants_margin = not is_large(self._harness.spec, self.case)
+        if not self._may_keep and len(list(itertools.islice(self._chunks(), 2))) == 1:
             self._kept = list(self._allowances())  # each depth builds on the last
         try:
             for depth in (depth for depth in DEPTHS if depth in self._depths):
@@ -63,7 +64,8 @@ class DrawnCase:
                     break
             return tallies
         finally:
-            self._kept = self._kept if self._may_keep else kept
+            if not self._may_keep:
+                self._kept = []
 
     def tally(self, found: list[torch.Tensor], depth: int = THOROUGH) -> list[Tally]:
         tallies = [Tally() for _ in found]
@@ -153,14 +155,11 @@ class DrawnCase:
         except SpecError as error:
             raise RefusedCase(str(error)) from error
         self._reference = reference.with_constants_of(self.outline)
+        sizes = cost(self._harness.spec, case).elements, *(tensor.numel() for tensor in self.outline.tensors)
+        self._may_keep = self._is_shared or max(sizes) <= _KEPT_ELEMENTS
         if planted:
             ((_, allowance),) = self._allowances()
             self._nan_rule = planted.rule(self._reference, allowance)
-
-    @property
-    def _may_keep(self) -> bool:
-        sizes = cost(self._harness.spec, self.case).elements, *(tensor.numel() for tensor in self.outline.tensors)
-        return self._is_shared or max(sizes) <= _KEPT_ELEMENTS
 
     def _chunks(self) -> Iterator[Chunk]:
         return chunks(self._harness.reference, self._batch_axes, self.case, self.inputs, self.outline)

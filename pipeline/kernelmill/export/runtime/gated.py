@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.utils._device import DeviceContext
 
 from kernelmill.export.runtime.autocast import autocast_dtype
 from kernelmill.export.runtime.choice import on_new_mode
+from kernelmill.export.runtime.guards import are_modes_harmless
 from kernelmill.export.runtime.leaves import Ops
 from kernelmill.export.runtime.limits import TensorRule
 from kernelmill.export.runtime.probe import Probe, Settings, Unlike, agree, normal, rows, still_hold
@@ -60,13 +60,13 @@ def fusable(x: Any, gate: nn.Module, up: nn.Module) -> tuple[torch.Tensor, ...]:
 
 def _is_linear_torchs() -> bool:
     """Whether no patch or function mode could change what an nn.Linear computes."""
-    forward, modes = nn.Linear.forward, torch.overrides._get_current_function_mode_stack()
+    forward = nn.Linear.forward
     return (
         type(forward) is types.FunctionType
         and forward.__globals__ is vars(nn.modules.linear)
         and "__call__" not in vars(nn.Linear)
         and nn.functional.linear is torch._C._nn.linear
-        and all(type(mode) is DeviceContext for mode in modes)
+        and are_modes_harmless()
     )
 
 

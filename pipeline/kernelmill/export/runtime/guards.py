@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
 
 PLAIN = (torch.Tensor, torch.nn.Parameter, type(None))
 
@@ -21,6 +22,12 @@ def guard(tensor: torch.Tensor | None) -> Callable[[Any], bool]:
 def same_alignment(name: str, tensor: torch.Tensor) -> str:
     """A condition for a `Source`."""
     return f"{name}.data_ptr() % 16 == {tensor.data_ptr() % 16}"
+
+
+def are_modes_harmless() -> bool:
+    """Whether torch.set_default_device is the only function mode. It changes nothing for an op that has tensors."""
+    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    return all(type(mode) is DeviceContext for mode in modes)
 
 
 def are_plain(tensors: Sequence[torch.Tensor | None], *, allows_modes: bool) -> bool:

@@ -8,13 +8,12 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._device import DeviceContext
 
 from kernelmill.export.runtime.arguments import tensors_in
 from kernelmill.export.runtime.autocast import autocast_dtype
 from kernelmill.export.runtime.choice import on_new_mode
 from kernelmill.export.runtime.dispatch import Operator, Plan
-from kernelmill.export.runtime.guards import PLAIN, are_plain, guard, same_alignment
+from kernelmill.export.runtime.guards import PLAIN, are_modes_harmless, are_plain, guard, same_alignment
 from kernelmill.export.runtime.limits import TensorRule
 from kernelmill.export.runtime.source import Source
 
@@ -56,11 +55,7 @@ class Known:
         return result
 
     def may_skip_modes(self, *values: Any) -> bool:
-        """If torch.set_default_device is the only function mode. It changes nothing for an op that has tensors."""
-        modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
-        return all(type(mode) is DeviceContext for mode in modes) and all(
-            type(values[at]) in PLAIN for at in self._places
-        )
+        return are_modes_harmless() and all(type(values[at]) in PLAIN for at in self._places)
 
     def _conditions(self, plan: Plan, values: Sequence[Any]) -> Source:
         """What the guards do not see."""
