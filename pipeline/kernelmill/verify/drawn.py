@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from kernelmill.errors import RefusedCase, SpecError
+from kernelmill.execution.devices.storage import any_set
 from kernelmill.spec.case import ABSENT, Case
 from kernelmill.verify.cases.sizes import cost, is_large
 from kernelmill.verify.cases.values import INTEGER_RANGES, NAN, UNIT, UNUSED_NAN
@@ -94,9 +95,10 @@ class DrawnCase:
     def _without_undefined_gradients(self, expectations: list[Expectation]) -> list[Expectation]:
         """Autograd gives NaN for 0 times infinity, as at the root of 0, where a kernel may well give a number."""
         last = len(self.outline.outputs)
-        for at in range(last - len(self.outline.gradients), last):
-            if (nans := (expected := expectations[at]).truth.isnan()).any():
-                expectations[at] = replace(expected, free=nans if expected.free is None else nans | expected.free)
+        undefined = {at: expectations[at].truth.isnan() for at in range(last - len(self.outline.gradients), last)}
+        for at in itertools.compress(undefined, any_set(*([nans.any()] for nans in undefined.values()))):
+            nans, free = undefined[at], expectations[at].free
+            expectations[at] = replace(expectations[at], free=nans if free is None else nans | free)
         return expectations
 
     def _settle(self, case: Case) -> None:

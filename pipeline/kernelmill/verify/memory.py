@@ -1,5 +1,6 @@
 """The memory that judge and worker share: inputs between guard bands, and room for the results."""
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,16 @@ import torch
 
 from kernelmill.errors import KernelFault
 from kernelmill.execution.devices.base import Condition, Device
-from kernelmill.execution.devices.storage import GUARD, POISON, bits, distinct, dtype_name, same_bits
+from kernelmill.execution.devices.storage import (
+    GUARD,
+    POISON,
+    any_set,
+    bits,
+    differences,
+    distinct,
+    dtype_name,
+    same_bits,
+)
 from kernelmill.execution.worker.backward import OTHER, UPSTREAM
 from kernelmill.execution.worker.messages import Action, Argument, Invoke, Series, Shared, Slot, Values
 from kernelmill.spec.model import Spec
@@ -108,15 +118,18 @@ class Exchange:
         slots = {name: argument.slot for name, argument in staging.arguments.items() if argument.slot}
         wanted = [*staging.results, *(slots[name] for name in self._spec.mutates)]
         found = [slot.tensor_in(self._memory).clone() for slot in wanted]
+        flags = {}
         for name, slot in slots.items():
             view = slot.tensor_in(self._memory)
-            if not staging.arguments[name].mutated and not same_bits(view, inputs[name]):
+            if not staging.arguments[name].mutated:
                 code = "changes-upstream" if name.startswith(UPSTREAM) else "changes-input"
-                raise KernelFault(code, input=name.removeprefix(OTHER))
+                flags[code, name] = differences([view], [inputs[name]])
             bits(distinct(view, view)).fill_(-1)
         for name, slot in slots.items():
-            if self._memory[slot.start - GUARD // 2 : slot.start + slot.size + GUARD // 2].min() != POISON:
-                raise KernelFault("writes-beside-input", input=name.removeprefix(OTHER))
+            around = self._memory[slot.start - GUARD // 2 : slot.start + slot.size + GUARD // 2]
+            flags["writes-beside-input", name] = [around.min() != POISON]
+        for code, name in itertools.compress(flags, any_set(*flags.values())):
+            raise KernelFault(code, input=name.removeprefix(OTHER))
         return found
 
     def release(self) -> None:

@@ -9,12 +9,12 @@ import torch
 
 from kernelmill.errors import KernelFault
 from kernelmill.execution.devices.base import Condition
-from kernelmill.execution.devices.storage import dtype_name, same_bits
+from kernelmill.execution.devices.storage import any_set, differences, dtype_name
 from kernelmill.execution.worker.backward import RECIPE, taken_apart
 from kernelmill.execution.worker.handle import Worker
 from kernelmill.execution.worker.messages import Reply
 from kernelmill.spec.case import Case
-from kernelmill.verify.cases.sizes import fits
+from kernelmill.verify.cases.sizes import fits, is_large
 from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.evidence import deferred
 from kernelmill.verify.harness import Harness
@@ -50,7 +50,7 @@ class _Answer:
         return all(bool(((size == 0) | (size == 1)).all()) for size in sizes)
 
     def equals(self, other: "_Answer") -> bool:
-        return all(a.shape == b.shape and same_bits(a, b) for a, b in zip(self.found, other.found, strict=True))
+        return not any_set(differences(self.found, other.found))[0]
 
 
 class Validator:
@@ -73,7 +73,7 @@ class Validator:
             if repeated and fits(harness.spec, drawn.case, device.repeat_budget):
                 tallies += self._repeat(drawn.next(), first, device.repeats + (device.stresses if stressed else ()))
             if stressed and fits(harness.spec, drawn.case, device.repeat_budget):
-                tallies += self._try_unwatched(drawn.next().next())
+                tallies += self._try_unwatched(drawn, first)
         except KernelFault as fault:
             fault.in_repeat = True
             raise
@@ -119,11 +119,15 @@ class Validator:
                 tallies += self._verify_if_new(drawn, again, first)
         return tallies
 
-    def _try_unwatched(self, drawn: DrawnCase) -> list[Tally]:
+    def _try_unwatched(self, drawn: DrawnCase, first: _Answer) -> list[Tally]:
+        """With new values. A large case goes back to its first ones instead, since its oracle takes seconds."""
+        goes_back = is_large(self._harness.spec, drawn.case)
+        drawn = drawn if goes_back else drawn.next().next()
+
         def attempt(condition: Condition, circumstance: str) -> list[Tally]:
             with self._naming(drawn, circumstance):
                 answer = self._ask(drawn.inputs, drawn.outline, drawn.case.layouts, condition)
-                return self._verify(drawn, answer)
+                return self._verify_if_new(drawn, answer, first) if goes_back else self._verify(drawn, answer)
 
         try:
             return attempt("unwatched", "unwatched")
@@ -200,7 +204,8 @@ class Validator:
             return []
         with harness.working(drawn.case):
             tallies = drawn.judge(answer.found)
-        if found := objection_in(tallies):
+            found = objection_in(tallies)
+        if found:
             output, failure = found
             fault = KernelFault(**vars(replace(failure, output=self._names(drawn)[output])))
             with harness.working(drawn.case):

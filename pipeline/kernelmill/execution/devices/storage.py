@@ -1,5 +1,8 @@
 """Tensors as the bytes that they lie in."""
 
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
 import torch
 
 POISON = 0xFF  # as a float of any width, NaN
@@ -42,3 +45,18 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
 
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch.equal(bits(a), bits(b))
+
+
+def differences(tensors: Iterable[torch.Tensor], others: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """A flag for each pair, which is set unless they have the same shape and bits."""
+    return [
+        (bits(a) != bits(b)).any() if a.shape == b.shape else a.new_ones((), dtype=torch.bool)
+        for a, b in zip(tensors, others, strict=True)
+    ]
+
+
+def any_set(*groups: Sequence[torch.Tensor]) -> list[bool]:
+    """For each group of flags. All are read at once: on a GPU that jobs share, each read takes a millisecond."""
+    flags = [flag for group in groups for flag in group]
+    found = iter(torch.stack(flags).tolist() if flags else ())
+    return [True in list(islice(found, len(group))) for group in groups]

@@ -26,10 +26,12 @@ class Allocations:
         self._buffers.append((buffer, torch.empty_like(fresh, device="meta")))
         return guarded
 
-    def check(self) -> None:
+    def spoilt(self) -> list[torch.Tensor]:
+        """A flag for whether `check` would raise."""
         bands = [band for buffer, _ in self._buffers for band in (buffer[:GUARD], buffer[-GUARD:])]
-        if not bands or torch.cat(bands).min() == POISON:
-            return
+        return [torch.cat(bands).min() != POISON] if bands else []
+
+    def check(self) -> None:
         for buffer, like in self._buffers:
             for side, band in ("before the start", buffer[:GUARD]), ("past the end", buffer[-GUARD:]):
                 if written := int((band.view(-1, like.itemsize) != POISON).any(1).sum()):

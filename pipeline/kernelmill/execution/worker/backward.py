@@ -16,7 +16,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils.checkpoint import checkpoint
 
 from kernelmill.errors import KernelFault
-from kernelmill.execution.devices.storage import same_bits
+from kernelmill.execution.devices.storage import any_set, differences
 
 RECIPE = "backward pass"  # `trained` names inputs, `used` numbers the outputs of the loss, and `scenario` is a case's
 UPSTREAM = "upstream gradient"
@@ -98,7 +98,8 @@ class Caller:
             if second and scenario == "interleaved":
                 self._backward_from_ones(second, upstream)
         with self._aside():
-            if not all(map(same_bits, held, (each.detach() for each in graph.outputs if torch.is_tensor(each)))):
+            outputs = [each.detach() for each in graph.outputs if held and torch.is_tensor(each)]
+            if any_set(differences(held, outputs))[0]:
                 raise KernelFault("changes-output")
         return *graph.outputs, *gradients
 

@@ -22,6 +22,7 @@ from kernelmill.execution.devices.base import Tensors
 from kernelmill.execution.devices.interpreter import far_end
 from kernelmill.execution.devices.interpreter.compiler import Compiler
 from kernelmill.execution.devices.patching import Hook, around
+from kernelmill.execution.devices.storage import any_set
 from kernelmill.execution.inspection import compile_times
 from kernelmill.execution.inspection.describe import describe
 from kernelmill.execution.inspection.tracing import Trace
@@ -149,10 +150,15 @@ class _Host:
         self._watch = watch
         self.device.synchronize()
         self._tampering.check_call()
-        watch.allocations.check()
-        taken.check_ready()
+        is_spoilt, is_late, has_changed = any_set(watch.allocations.spoilt(), taken.late(), self._earlier.changed())
+        if is_spoilt:
+            watch.allocations.check()
+        if is_late:
+            raise KernelFault("not-ready")
         passed_on = {given.name for given in request.arguments if given.mutated or given.name.startswith(UPSTREAM)}
         self._earlier.admit(taken.results, inputs, passed_on)
+        if has_changed:
+            raise KernelFault("changes-result")
         if watch.offence and not self._launched:
             raise watch.offence
         return Reply(

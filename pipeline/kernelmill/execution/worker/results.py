@@ -7,7 +7,7 @@ import torch
 
 from kernelmill.errors import KernelFault
 from kernelmill.execution.devices.base import Tensors
-from kernelmill.execution.devices.storage import dtype_name, same_bits
+from kernelmill.execution.devices.storage import differences, dtype_name
 from kernelmill.execution.worker.messages import Returned, unpack
 
 _KEPT_BYTES, _KEPT_RESULTS = 2**29, 64
@@ -20,17 +20,14 @@ class Taken:
     def __init__(self, slots: list[torch.Tensor], result: Any) -> None:
         self.container, values = unpack(result)
         self.returned = [_describe(value) for value in values]
-        self._copies = [
-            (slot.copy_(value.detach()), value.detach())
-            for slot, value, found in zip(slots, values, self.returned, strict=False)
-            if found == _describe(slot)
-        ]
-        self.results = [value for _, value in self._copies]
+        pairs = zip(slots, values, self.returned, strict=False)
+        fitting = [(slot, value.detach()) for slot, value, found in pairs if found == _describe(slot)]
+        self._copies = [slot.copy_(value) for slot, value in fitting]
+        self.results = [value for _, value in fitting]
 
-    def check_ready(self) -> None:
-        """To be called once the whole device is idle."""
-        if not all(same_bits(early, final) for early, final in self._copies):
-            raise KernelFault("not-ready")
+    def late(self) -> list[torch.Tensor]:
+        """Flags for results that have changed since. To be called once the whole device is idle."""
+        return differences(self._copies, self.results)
 
 
 def copy_of(result: Any) -> Any:
@@ -57,7 +54,12 @@ class EarlierResults:
 
     def __init__(self) -> None:
         self._kept: deque[tuple[torch.Tensor, range]] = deque(maxlen=_KEPT_RESULTS)
-        self._last: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._last: list[torch.Tensor] = []
+        self._copies: list[torch.Tensor] = []
+
+    def changed(self) -> list[torch.Tensor]:
+        """Flags for the last call's results."""
+        return differences(self._last, self._copies)
 
     def admit(self, results: list[torch.Tensor], inputs: Tensors, passed_on: set[str]) -> None:
         """A result may be one of the inputs in `passed_on`."""
@@ -73,9 +75,8 @@ class EarlierResults:
         suspects = [(span, kept) for _, span in fresh for kept, earlier in self._kept if _overlap(span, earlier)]
         if any(_overlap(span, _span(kept)) for span, kept in suspects):
             raise KernelFault("reuses-result")
-        if not all(same_bits(earlier, copy) for earlier, copy in self._last):
-            raise KernelFault("changes-result")
-        self._last = [(result, result.clone()) for result, _ in fresh if result.nbytes <= _COPIED_BYTES]
+        self._last = [result for result, _ in fresh if result.nbytes <= _COPIED_BYTES]
+        self._copies = [result.clone() for result in self._last]
         self._kept.extend(fresh)
         while sum(len(span) for _, span in self._kept) > _KEPT_BYTES:
             self._kept.popleft()

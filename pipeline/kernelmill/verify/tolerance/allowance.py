@@ -12,6 +12,7 @@ from dataclasses import replace
 import torch
 
 from kernelmill.errors import SpecError
+from kernelmill.execution.devices.storage import any_set
 from kernelmill.verify.oracle.decisions import Decisions, Selection
 from kernelmill.verify.oracle.disturbance import Disturbance, Hardware, finite_sizes
 from kernelmill.verify.oracle.operators import FP8_MATMULS, RUNNING_SUMS
@@ -50,11 +51,12 @@ class Allowance:
     @property
     def overflows(self) -> bool:
         """Whether the case is of little use, since its dtypes cannot hold much of the result."""
-        return self.facts.overflows or any(
-            3 * int((finite_sizes(truth) > torch.finfo(dtype).max).sum()) > truth.numel()
+        flags = [
+            3 * (finite_sizes(truth) > torch.finfo(dtype).max).sum() > truth.numel()
             for truth, dtype in zip(self.truths, self._dtypes, strict=True)
             if dtype.is_floating_point
-        )
+        ]
+        return self.facts.overflows or any_set(flags)[0]
 
     @property
     def may_excuse_anything(self) -> bool:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -74,7 +74,7 @@ class Tally:
     zeros_would_pass: bool = True
     _unwritten: int = 0
     _row: tuple[list[int], float] | None = None  # one that is off throughout, and by how much
-    _worst: dict[str, Any] = field(default_factory=dict)
+    _worst: tuple[torch.Tensor, torch.Size, list[int], torch.Tensor, torch.Tensor] | None = None
     _mean: float = 0.0
     _signed: float = 0.0
     shows_nan: bool = False
@@ -112,21 +112,27 @@ class Tally:
         if not len(places):
             return
         found, wanted = bits(found).take(places).view(found.dtype), expected.part(lambda whole: whole.take(places))
+        excess, rows = torch.full(places.shape, torch.inf, device=places.device), None
+        sums: dict[str, torch.Tensor] = {}
         if found.is_floating_point():
-            excess, mean, signed = self._weigh(found, wanted)
+            excess, mean, signed, sums = _weigh(found, wanted)
             if truth.ndim > 1 and truth.shape[-1] >= _FEWEST_FOR_A_MEAN:
                 mean, signed = (truth.new_zeros(truth.shape).put_(places, part).mean(-1) for part in (mean, signed))
-                self._check_rows(torch.maximum(mean, signed.abs()) / ROW_SLACK, origin)
-        else:
-            excess = torch.full(places.shape, torch.inf, device=places.device)
-        self.off += int((excess > 1).sum())
-        if (worst := excess.max().item()) > self.worst:
-            at = excess.argmax()
-            place = _place(places[at], truth.shape, origin)
-            self.worst, self._worst = (
-                worst,
-                {"place": place, "got": found[at].item(), "expected": own.take(places[at]).item()},
-            )
+                rows = torch.maximum(mean, signed.abs()) / ROW_SLACK
+                sums["row"] = rows.max()
+        sums |= {"off": (excess > 1).sum(), "worst": excess.max()}
+        # In one read, since each waits for a GPU's other jobs. The worst element is read only for an objection.
+        totals = dict(zip(sums, torch.stack([each.double() for each in sums.values()]).tolist(), strict=True))
+        self.off += int(totals["off"])
+        self._unwritten += int(totals.get("unwritten", 0))
+        self._mean += totals.get("mean", 0)
+        self._signed += totals.get("signed", 0)
+        if rows is not None and totals["row"] > 1:
+            self._row = _place(rows.argmax(), rows.shape, origin), totals["row"]
+        if totals["worst"] > self.worst:
+            flat = places.take(at := excess.argmax())
+            got = bits(found).take(at).view(found.dtype)
+            self.worst, self._worst = totals["worst"], (flat, truth.shape, origin, got, own.take(flat))
 
     def _look_for_nan(self, found: torch.Tensor, nans: torch.Tensor, origin: list[int]) -> None:
         first, found = nans.flatten().nonzero()[0, 0], found.double()
@@ -135,53 +141,29 @@ class Tally:
         place, got = _place(first, nans.shape, origin), found.take(first).item()
         self.hidden_nan = Failure("nan-lost", count=int(nans.sum()), place=place, got=got, expected=torch.nan)
 
-    def _weigh(self, found: torch.Tensor, expected: Expectation) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Each element's error as a share of what is allowed: for one element, for a mean, for a row's bias."""
-        truth = expected.truth
-        unwritten = (bits(found) == -1) & ~truth.isnan() & (found.itemsize > 1)  # 0/0 has those bits in float8
-        # At the end of its dtype a result may overflow by a rounding, or be held at the largest value.
-        largest, dtype, found = torch.finfo(found.dtype).max, found.dtype, found.double()
-        found, truth = (side.where(truth.isinf(), side.clamp(-largest, largest)) for side in (found, truth))
-        rounded, counts = truth.to(dtype).double(), ~(found.isnan() & truth.isnan()) & (found != truth)
-        error = (found - truth).where(counts, 0.0).abs_()
-        # Counted from the correctly rounded result, whose own error need not average out.
-        drift = (found - rounded).where(counts, 0.0)
-        # Beside a tie either neighbour is the rounding of a right value, and a row may hold just that value.
-        near = NOISE_LIMIT * expected.noise + SHARED_LIMIT * expected.shared_in_row * expected.spread
-        is_tie = error <= drift.abs() / 2 + near
-        drift = drift.where(~is_tie, error.minimum(drift.abs()).copysign(drift))
-        mean = (error / expected.mean_allowance()).where(counts, 0.0)
-        bias, signed = (
-            (drift * truth.sign() / expected.bias_allowance(shared)).where(counts, 0.0)
-            for shared in (expected.shared_in_all, expected.shared_in_row)
-        )
-        sums = torch.stack([unwritten.sum(), mean.sum(), bias.nansum()]).tolist()
-        self._unwritten += int(sums[0])
-        self._mean += sums[1]
-        self._signed += sums[2]
-        excess = (error / expected.allowance()).nan_to_num_(nan=torch.inf, posinf=torch.inf)
-        return excess.where(counts, 0.0), mean, signed
-
-    def _check_rows(self, excess: torch.Tensor, origin: list[int]) -> None:
-        if (worst := excess.max().item()) > 1:
-            self._row = _place(excess.argmax(), excess.shape, origin), worst
-
     @property
     def bias(self) -> float:
         """The mean signed error, as a share of what is allowed."""
         return self._signed / max(self.values, 1)
 
     @property
+    def _worst_element(self) -> dict[str, Any]:
+        if not self._worst:
+            return {}
+        flat, shape, origin, got, expected = self._worst
+        return {"place": _place(flat, shape, origin), "got": got.item(), "expected": expected.item()}
+
+    @property
     def objection(self) -> Failure | None:
         if self.off:
-            code = "unwritten" if self._unwritten else "wrong-values"
-            return Failure(code, count=self.off, total=self.values, unwritten=self._unwritten or None, **self._worst)
+            code, unwritten = "unwritten" if self._unwritten else "wrong-values", self._unwritten or None
+            return Failure(code, count=self.off, total=self.values, unwritten=unwritten, **self._worst_element)
         if self.values >= _FEWEST_FOR_A_MEAN:
             if abs(self.bias) > 1:
-                return Failure("biased", factor=self.bias, **self._worst)
+                return Failure("biased", factor=self.bias, **self._worst_element)
             if (mean := self._mean / self.values) > 1:
-                return Failure("mean-error", factor=mean, **self._worst)
-        return self._row and Failure("row-error", row=self._row[0], factor=self._row[1], **self._worst)
+                return Failure("mean-error", factor=mean, **self._worst_element)
+        return self._row and Failure("row-error", row=self._row[0], factor=self._row[1], **self._worst_element)
 
 
 def objection_in(tallies: list[Tally]) -> tuple[int, Failure] | None:
@@ -189,6 +171,33 @@ def objection_in(tallies: list[Tally]) -> tuple[int, Failure] | None:
     is_shown = any(tally.shows_nan for tally in tallies)
     objections = (tally.objection or (None if is_shown else tally.hidden_nan) for tally in tallies)
     return next(((at, objection) for at, objection in enumerate(objections) if objection), None)
+
+
+def _weigh(
+    found: torch.Tensor, expected: Expectation
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]:
+    """Each element's error as a share of what is allowed: for one element, for a mean, for a row's bias; and sums."""
+    truth = expected.truth
+    unwritten = (bits(found) == -1) & ~truth.isnan() & (found.itemsize > 1)  # 0/0 has those bits in float8
+    # At the end of its dtype a result may overflow by a rounding, or be held at the largest value.
+    largest, dtype, found = torch.finfo(found.dtype).max, found.dtype, found.double()
+    found, truth = (side.where(truth.isinf(), side.clamp(-largest, largest)) for side in (found, truth))
+    rounded, counts = truth.to(dtype).double(), ~(found.isnan() & truth.isnan()) & (found != truth)
+    error = (found - truth).where(counts, 0.0).abs_()
+    # Counted from the correctly rounded result, whose own error need not average out.
+    drift = (found - rounded).where(counts, 0.0)
+    # Beside a tie either neighbour is the rounding of a right value, and a row may hold just that value.
+    near = NOISE_LIMIT * expected.noise + SHARED_LIMIT * expected.shared_in_row * expected.spread
+    is_tie = error <= drift.abs() / 2 + near
+    drift = drift.where(~is_tie, error.minimum(drift.abs()).copysign(drift))
+    mean = (error / expected.mean_allowance()).where(counts, 0.0)
+    bias, signed = (
+        (drift * truth.sign() / expected.bias_allowance(shared)).where(counts, 0.0)
+        for shared in (expected.shared_in_all, expected.shared_in_row)
+    )
+    sums = {"unwritten": unwritten.sum(), "mean": mean.sum(), "signed": bias.nansum()}
+    excess = (error / expected.allowance()).nan_to_num_(nan=torch.inf, posinf=torch.inf)
+    return excess.where(counts, 0.0), mean, signed, sums
 
 
 def _place(flat: torch.Tensor, shape: torch.Size, origin: list[int]) -> list[int]:

@@ -91,7 +91,7 @@ class Spread:
             self._free = lost if self._free is None else self._free | lost
 
     def expectation(self) -> Expectation:
-        spread = self._narrow.maximum(_typical(self._narrow)) if self._narrow.any() else self._nothing
+        spread = self._nothing if self._narrow is self._nothing else self._narrow.maximum(_typical(self._narrow))
         # A mean keeps this much of independent errors, even if they have cancelled in the few runs so far.
         in_row, in_all = (max(count, 1) ** -0.5 for count in (math.prod(self._truth.shape[-1:]), self._truth.numel()))
         shares = self._shared_in_row.clamp(min=in_row), self._shared_in_all.clamp(min=in_all)
