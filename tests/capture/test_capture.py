@@ -54,6 +54,7 @@ def capture(tmp_path, monkeypatch, capfd):
 def test_a_llama_brings_its_ops_with_their_versions_shapes_and_layouts(capture, tmp_path):
     found, _ = capture(CHECKOUT / "examples/train.py", "llama", "--small", "--steps", 2)
     assert set(found["added"]) == {"attention", "linear_cross_entropy", "matmul", "rms_norm", "rotary", "swiglu"}
+    assert set(found["swapped"]) == {"linear_cross_entropy", "rms_norm", "rotary", "swiglu"}
     (norm,) = (row for row in found["rows"] if row["op"] == "rms_norm")
     assert norm["calls"] == 6 and norm["backward"] > norm["forward"] > 0 and norm["saving"] > norm["share"] / 2
     assert sum(row["share"] for row in found["rows"]) == pytest.approx(1)

@@ -35,6 +35,8 @@ class Changes:
     added: list[str] = field(default_factory=list)  # from the library
     written: list[str] = field(default_factory=list)  # for a module
     workloads: dict[str, int] = field(default_factory=dict)  # the new ones, by op
+    swapped: list[str] = field(default_factory=list)  # the ops that `apply` would put in
+    not_swapped: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
@@ -99,6 +101,8 @@ def _adopt_op(op: str, rows: Sequence[Row], changes: Changes) -> None:
     elif new:
         write_atomically(path.resolve(), edited)
     changes.workloads |= {op: len(new)} if new else {}
+    if chosen:
+        (changes.swapped if any(row.unit.is_swapped for row in rows) else changes.not_swapped).append(op)
 
 
 def _adopt_module(name: str, rows: Sequence[Row], changes: Changes) -> None:
@@ -131,7 +135,14 @@ def in_words(changes: Changes) -> list[str]:
     counts = ", ".join(f"{counted(count, 'workload')} to {op}" for op, count in changes.workloads.items())
     lines += [f"Added {counts}."] * bool(counts)
     lines += [f"Wrote {SPECS / op}, which has no kernel yet: put one in its v1.py." for op in changes.written]
-    return (lines or ["The workspace is unchanged."]) + changes.notes
+    left = f"`apply` does not put in {', '.join(changes.not_swapped)}: the model would have to call the exported op."
+    return (lines or ["The workspace is unchanged."]) + changes.notes + [left] * bool(changes.not_swapped)
+
+
+def next_step(changes: Changes) -> str:
+    """Ops that `apply` would not use are left out, since matmul and attention take longest to judge."""
+    only = f" --config ops={','.join(changes.swapped)}" if changes.swapped and changes.not_swapped else ""
+    return f"Next: kernelmill run{only} && kernelmill export build/winners{only}"
 
 
 def _folder_of(op: str) -> Path:

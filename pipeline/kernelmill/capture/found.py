@@ -37,6 +37,7 @@ class Unit(Model):
     calls: int
     costs: tuple[list[Cost], list[Cost]]  # forward and backward
     least_bytes: tuple[int, int]  # of all calls, if each read its inputs and wrote its results once
+    is_swapped: bool = False  # `apply` would put the op in here
     # Of a module:
     has_children: bool = False
     reference: str | None = None

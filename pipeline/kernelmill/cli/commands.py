@@ -122,8 +122,7 @@ def _made(made: scaffold.Made) -> Outcome:
 
 def _capture(args: Namespace) -> Outcome:
     rows, changes = capture(args.script, args.config, keeps_stdout=not args.json)
-    lines = [ranking.in_words(rows), "", *adoption.in_words(changes)]
-    lines.append("Next: kernelmill run && kernelmill export build/winners")
+    lines = [ranking.in_words(rows), "", *adoption.in_words(changes), adoption.next_step(changes)]
     return Outcome("\n".join(lines), {"rows": [row.as_data() for row in rows], **vars(changes)})
 
 

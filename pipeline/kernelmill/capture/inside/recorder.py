@@ -97,7 +97,7 @@ class _Recorder:
             with self._pausing(), contextlib.suppress(TypeError, AttributeError):  # then torch will say what is wrong
                 values = read(*args, **kwargs)
             if values:
-                return self._whole(op, values, lambda: function(*args, **kwargs))
+                return self._whole(op, values, lambda: function(*args, **kwargs), is_swapped=False)
             if op == "attention":
                 return self._whole(
                     "attention with a mask, dropout or scale", {}, lambda: function(*args, **kwargs), args
@@ -181,10 +181,10 @@ class _Recorder:
         return self._found[module]
 
     def _whole(
-        self, name: str, values: Mapping[str, Any], run: Callable[[], Any], given: Any = (), *, casts: bool = True
+        self, name: str, values: Mapping[str, Any], run: Callable[[], Any], given: Any = (), **options: bool
     ) -> Any:
         """Without `values`, it is no op of the library's, and takes `given`."""
-        unit = self._op(name, values, casts=casts) if values else self._unit(name, "other", _numbered(given))
+        unit = self._op(name, values, **options) if values else self._unit(name, "other", _numbered(given))
         with self._within(_Frame(unit, is_whole=True)):
             result = self._labelled(run())
         self._count(unit, values or given, result)
@@ -213,10 +213,12 @@ class _Recorder:
         finally:
             names[found.name] = own
 
-    def _op(self, name: str, values: Mapping[str, Any], *, casts: bool = True) -> _Unit:
+    def _op(self, name: str, values: Mapping[str, Any], *, casts: bool = True, is_swapped: bool = True) -> _Unit:
         first = tensors_in(values)[:1]
         dtype = autocast_dtype(first[0].device) if first and casts and name in UNDER_AUTOCAST else None
-        return self._unit(name, "op", values, torch.float32 if dtype and UNDER_AUTOCAST[name] else dtype)
+        unit = self._unit(name, "op", values, torch.float32 if dtype and UNDER_AUTOCAST[name] else dtype)
+        unit.facts["is_swapped"] = is_swapped or unit.facts.get("is_swapped", False)
+        return unit
 
     def _own_steps(self, module: nn.Module, args: Any, kwargs: Any) -> _Unit:
         settings = [] if module._modules else [value for value in vars(module).values() if type(value) is float]
