@@ -2,8 +2,8 @@
 
 A softmax may subtract any number from a row, and the target's logit is known beforehand. So the matmul stores
 exp(logit - that), and no pass reads the logits again: the division by each row's sum moves to the rows of dx, and for
-dW to the rows of x. A row whose best logit is far above its target's would overflow. A second launch makes such rows
-again from their maximum, and ends at once if there are none.
+dW to the rows of x. A logit far above its target's would overflow, so there a tile subtracts its own maximum. Only
+rows with such tiles are read once more, to bring them to one scale. A trained model has few of them.
 That needs the range of bfloat16, so other dtypes and an unaligned K take the path of v3. For the gradients, an odd
 vocabulary such as GPT-2's is padded with zero weights, since cuBLAS is slow on rows that do not begin on 16 bytes.
 Traffic: one write of the exponentials, and a read for each gradient. Without gradients they are never stored.
@@ -59,19 +59,18 @@ def row_loss(logits_ptr, target_ptr, loss_ptr, N, width, SLOPES: tl.constexpr, B
 
 
 @triton.jit
-def pick(x_ptr, weight_ptr, target_ptr, picked_ptr, shift_ptr, K, N, BLOCK_K: tl.constexpr):
+def pick(x_ptr, weight_ptr, target_ptr, shift_ptr, K, N, BLOCK_K: tl.constexpr):
     """The target's logit. An ignored row is shifted so far that all its exponentials are 0."""
     row = tl.program_id(0).to(tl.int64)
     target, offs_k = tl.load(target_ptr + row), tl.arange(0, BLOCK_K)
     x = tl.load(x_ptr + row * K + offs_k, offs_k < K, other=0.0).to(tl.float32)
     picked = tl.sum(x * tl.load(weight_ptr + target * K + offs_k, (offs_k < K) & (target >= 0) & (target < N), 0.0))
-    tl.store(picked_ptr + row, picked)
     tl.store(shift_ptr + row, tl.where(target == IGNORED, float("inf"), picked))
 
 
 @triton.jit
 def exponentiate_tile(descs, target_ptr, shift_ptr, parts_ptr, tile, M, N, K, RAGGED: tl.constexpr):
-    """Also stores each row's highest logit and its sum over these columns, both without the target."""
+    """Also stores what it has subtracted from each row, and the row's sum over these columns without the target."""
     x_desc, weight_desc, out_desc = descs
     BLOCK_M: tl.constexpr = x_desc.block_shape[0]
     BLOCK_N: tl.constexpr = weight_desc.block_shape[0]
@@ -90,7 +89,9 @@ def exponentiate_tile(descs, target_ptr, shift_ptr, parts_ptr, tile, M, N, K, RA
     target = tl.load(target_ptr + offs_m, offs_m < M, other=0).to(tl.int32) - column * BLOCK_N
     logits = tl.where(tl.arange(0, BLOCK_N) == target[:, None], float("-inf"), logits)
     shift = tl.load(shift_ptr + offs_m, offs_m < M, other=0.0)
-    tl.store(parts_ptr + 2 * column * M + offs_m, tl.max(logits, 1), offs_m < M)
+    peak = tl.max(logits, 1)
+    shift = tl.where(peak - shift > HEADROOM, peak, shift)
+    tl.store(parts_ptr + 2 * column * M + offs_m, shift, offs_m < M)
     weights = tl.exp2((logits - shift[:, None]) * LOG2_E)
     tl.store(parts_ptr + (2 * column + 1) * M + offs_m, tl.sum(weights, 1), offs_m < M)
     if out_desc is not None:
@@ -99,51 +100,62 @@ def exponentiate_tile(descs, target_ptr, shift_ptr, parts_ptr, tile, M, N, K, RA
         out_desc.store([top, column * BLOCK_N + BLOCK_N // 2], right)
 
 
-@triton.jit(do_not_specialize=["again_ptr", "M", "tiles"])
-def exponentiate(
-    x_desc, weight_desc, out_desc, target_ptr, shift_ptr, parts_ptr, again_ptr, M, N, K, tiles, RAGGED: tl.constexpr
-):
-    for tile in tl.range(tl.program_id(0), tiles * tl.load(again_ptr), tl.num_programs(0), flatten=True):
+@triton.jit(do_not_specialize=["M", "tiles"])
+def exponentiate(x_desc, weight_desc, out_desc, target_ptr, shift_ptr, parts_ptr, M, N, K, tiles, RAGGED: tl.constexpr):
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         exponentiate_tile((x_desc, weight_desc, out_desc), target_ptr, shift_ptr, parts_ptr, tile, M, N, K, RAGGED)
 
 
 @triton.jit
 def gather_parts(parts_ptr, offs_m, M, columns, BLOCK_C: tl.constexpr):
-    peaks = tl.full((BLOCK_C, offs_m.shape[0]), float("-inf"), tl.float32)
+    """The highest shift of each row's tiles, and its sum at that shift."""
+    tops = tl.full((BLOCK_C, offs_m.shape[0]), LOWEST, tl.float32)
     totals = tl.zeros((BLOCK_C, offs_m.shape[0]), tl.float32)
     for start in range(0, columns, BLOCK_C):
         offs_c = start + tl.arange(0, BLOCK_C)[:, None]
         inside = (offs_c < columns) & (offs_m < M)
-        peaks = tl.maximum(peaks, tl.load(parts_ptr + 2 * offs_c * M + offs_m, inside, other=float("-inf")))
-        totals += tl.load(parts_ptr + (2 * offs_c + 1) * M + offs_m, inside, other=0.0)
-    return tl.max(peaks, 0), tl.sum(totals, 0)
-
-
-@triton.jit(do_not_specialize=["M", "columns"])
-def raise_shifts(parts_ptr, shift_ptr, again_ptr, M, columns, BLOCK_M: tl.constexpr, BLOCK_C: tl.constexpr):
-    offs_m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
-    peak, _ = gather_parts(parts_ptr, offs_m, M, columns, BLOCK_C)
-    is_far = peak - tl.load(shift_ptr + offs_m, offs_m < M, other=0.0) > HEADROOM
-    tl.store(shift_ptr + offs_m, peak, is_far)
-    tl.atomic_max(again_ptr, tl.max(is_far.to(tl.int32)), sem="relaxed")
+        shifts = tl.load(parts_ptr + 2 * offs_c * M + offs_m, inside, other=LOWEST)
+        sums = tl.load(parts_ptr + (2 * offs_c + 1) * M + offs_m, inside, other=0.0)
+        higher = tl.maximum(tops, shifts)
+        totals, tops = totals * tl.exp(tops - higher) + sums * tl.exp(shifts - higher), higher
+    top = tl.max(tops, 0)
+    return top, tl.sum(totals * tl.exp(tops - top), 0)
 
 
 @triton.jit(do_not_specialize=["M", "columns"])
 def finish_rows(
-    parts_ptr, picked_ptr, shift_ptr, target_ptr, loss_ptr, factor_ptr, weights_ptr, M, N, width, columns,
+    parts_ptr, shift_ptr, target_ptr, loss_ptr, top_ptr, factor_ptr, weights_ptr, M, N, width, columns,
     BLOCK_M: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     """With the others' sum taken off at the target's place, a row is its gradient but for a factor."""
     offs_m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
-    _, others = gather_parts(parts_ptr, offs_m, M, columns, BLOCK_C)
+    top, others = gather_parts(parts_ptr, offs_m, M, columns, BLOCK_C)
     target = tl.load(target_ptr + offs_m, offs_m < M, other=IGNORED)
     counts = (target >= 0) & (target < N)
-    above = tl.load(shift_ptr + offs_m, counts, other=0.0) - tl.load(picked_ptr + offs_m, counts, other=0.0)
+    above = top - tl.load(shift_ptr + offs_m, counts, other=0.0)
     total = others + tl.exp(-above)
     tl.store(loss_ptr + offs_m, tl.where(counts, tl.log(total) + above, 0.0), offs_m < M)
     if weights_ptr is not None:
+        tl.store(top_ptr + offs_m, top, offs_m < M)
         tl.store(factor_ptr + offs_m, tl.where(counts, 1 / total * GAIN, 0.0), offs_m < M)
         tl.store(weights_ptr + offs_m.to(tl.int64) * width + target, -others, counts)
+
+
+@triton.jit(do_not_specialize=["M", "columns"])
+def level_row(
+    weights_ptr, parts_ptr, shift_ptr, top_ptr, target_ptr, M, width, columns,
+    BLOCK_C: tl.constexpr, BLOCK_N: tl.constexpr,
+):  # fmt: skip
+    """Brings all its tiles to the highest of their shifts. The target's place is there already."""
+    row = tl.program_id(0)
+    top, target = tl.load(top_ptr + row), tl.load(target_ptr + row).to(tl.int32)
+    if top > tl.load(shift_ptr + row):
+        for start in range(0, columns, BLOCK_C):
+            offs_c = start + tl.arange(0, BLOCK_C)[:, None]
+            offs_n = offs_c * BLOCK_N + tl.arange(0, BLOCK_N)
+            factors = tl.exp(tl.load(parts_ptr + 2 * offs_c * M + row, offs_c < columns, other=LOWEST) - top)
+            places = weights_ptr + row.to(tl.int64) * width + offs_n
+            tl.store(places, tl.load(places, offs_n < width) * tl.where(offs_n == target, 1.0, factors), offs_n < width)
 
 
 @triton.jit
@@ -161,8 +173,8 @@ def rows_scaled(x, factors, out):
 def by_epilogue(x, weight, N, target, losses, weights):
     """Fills in the losses, and `weights` if it is given. Returns the factors that make its rows the gradients."""
     (M, K), width = x.shape, len(weight)
-    columns, again = triton.cdiv(N, TILE_N), torch.arange(2, dtype=torch.int32, device=x.device)
-    picked, shifts, factors = (x.new_empty(M, dtype=torch.float32) for _ in range(3))
+    columns = triton.cdiv(N, TILE_N)
+    shifts, tops, factors = (x.new_empty(M, dtype=torch.float32) for _ in range(3))
     parts, tiles = x.new_empty(columns, 2, M, dtype=torch.float32), triton.cdiv(M, TILE_M) * columns
     descs = (
         TensorDescriptor(x, [M, K], [K, 1], [TILE_M, TILE_K]),
@@ -170,18 +182,13 @@ def by_epilogue(x, weight, N, target, losses, weights):
         None if weights is None else TensorDescriptor(weights, [M, width], [width, 1], [TILE_M, TILE_N // 2]),
     )
     programs = min(tiles, torch.cuda.get_device_properties(x.device).multi_processor_count)
-
-    def multiply(if_set):
-        sizes = M, N, K, tiles, N % TILE_N != 0
-        exponentiate[(programs,)](*descs, target, shifts, parts, if_set, *sizes, num_warps=8, num_stages=4)
-
-    pick[(M,)](x, weight, target, picked, shifts, K, N, max(triton.next_power_of_2(K), 512))
-    multiply(again[1:])
-    raise_shifts[(triton.cdiv(M, 32),)](parts, shifts, again, M, columns, 32, 128, num_warps=8)
-    multiply(again)
+    pick[(M,)](x, weight, target, shifts, K, N, max(triton.next_power_of_2(K), 512))
+    exponentiate[(programs,)](*descs, target, shifts, parts, M, N, K, tiles, N % TILE_N != 0, num_warps=8, num_stages=4)
     finish_rows[(triton.cdiv(M, 32),)](
-        parts, picked, shifts, target, losses, factors, weights, M, N, width, columns, 32, 128, num_warps=8
+        parts, shifts, target, losses, tops, factors, weights, M, N, width, columns, 32, 128, num_warps=8
     )
+    if weights is not None:
+        level_row[(M,)](weights, parts, shifts, tops, target, M, width, columns, 32, TILE_N, num_warps=8)
     return factors
 
 

@@ -147,3 +147,13 @@ def test_the_linear_loss_may_round_each_row_of_its_gradient_at_a_scale_of_its_ow
     drawn = DrawnCase(harness, case.model_copy(update={"seed": 2234343444052936433, "backward": Backward()}))
     with harness.kernel(Kernel("v4.py", (SPECS / "linear_cross_entropy/v4.py").read_bytes())) as worker:
         assert not Validator(harness, worker).judge(drawn).zeros_would_pass
+
+
+def test_the_linear_loss_brings_tiles_far_above_their_target_to_one_scale():
+    harness = harness_of("linear_cross_entropy").with_backward()
+    case = Case(axes={"M": 24, "K": 112, "N": 601}, dtype="bfloat16", scalars={"reduction": "sum"}, backward=Backward())
+    x, weight, target, *_ = (drawn := DrawnCase(harness, case)).inputs.values()
+    logits = x.float() @ weight.float().T
+    assert 4 < (logits.amax(1) - logits[range(24), target] > 32).sum() < 20
+    with harness.kernel(Kernel("v4.py", (SPECS / "linear_cross_entropy/v4.py").read_bytes())) as worker:
+        assert not Validator(harness, worker).judge(drawn).zeros_would_pass
