@@ -81,6 +81,12 @@ class Harness:
             both.example = replace(self.example, case=self.example.case.model_copy(update={"backward": Backward()}))
         return both
 
+    def on_interpreter(self) -> "Harness":
+        """The same under Triton's interpreter, which sees every address."""
+        other = Harness(self.environment, self.snapshot, "interpreter", self.example)
+        other.spec = self.spec
+        return other
+
     def only_in(self, dtype: DType) -> "Harness":
         """The same for one of its dtypes. Every workload stays, in that dtype, so sizes reach as far as before."""
         whole, narrow = self.spec.model_dump(by_alias=True), copy.copy(self)
@@ -199,7 +205,9 @@ class Harness:
     @contextlib.contextmanager
     def working(self, case: Case) -> Iterator[None]:
         """Surrounds the judge's own work on the device."""
-        large = is_large(self.spec, case)
+        if (large := is_large(self.spec, case)) and not self.device.lock.is_held:
+            with self.device.lock.shared():  # it may wait long for its turn
+                self.device.release_memory()
         with self.device.lock.roomy() if large else self.device.lock.shared():
             yield
             with watchdog.running():  # the reference may have left work on the device that never ends

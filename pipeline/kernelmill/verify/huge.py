@@ -4,10 +4,12 @@ import contextlib
 import gc
 import math
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from kernelmill.errors import KernelFault, OutOfTime
 from kernelmill.spec.case import Backward, Case
+from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.cases.schedule import INT32_ELEMENTS, other_paths
 from kernelmill.verify.cases.sizes import cost, resized
 from kernelmill.verify.harness import Harness
@@ -40,6 +42,26 @@ def in_chunks(harness: Harness, case: Case) -> Chunked | None:
     return Chunked(
         judged, batch_axes, [each for each in others if each != judged and harness.blank_staging(each).size < room]
     )
+
+
+def try_far_ends(harness: Harness, kernel: Kernel, cases: Sequence[Case]) -> list[str]:
+    """Has the interpreter look for offsets that wrap in cases that could not be judged. Returns what it checked."""
+    checks: list[str] = []
+    for case in (case for case in cases if cost(harness.spec, case).elements > INT32_ELEMENTS):
+        interpreter = harness.on_interpreter() if harness.device.has_clock else harness
+        try:
+            with interpreter.kernel(kernel, "far_end") as worker:
+                for variant in other_paths(harness.spec, case):
+                    try:
+                        interpreter.try_far_end(worker, variant)
+                    except OutOfTime:
+                        worker.reload()
+                    else:
+                        checks.append(f"the last offsets of {harness.describe(variant)}")
+        except KernelFault as fault:
+            if fault.symptom == "memory" or interpreter is harness:  # a kernel for a GPU need not run there
+                raise
+    return checks
 
 
 @contextlib.contextmanager

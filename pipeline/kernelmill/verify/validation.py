@@ -16,7 +16,6 @@ from kernelmill.spec.loader import spec_path
 from kernelmill.verify.cases.backward import with_backward
 from kernelmill.verify.cases.paths import on_rare_paths
 from kernelmill.verify.cases.schedule import (
-    INT32_ELEMENTS,
     ORDINARY_ELEMENTS,
     SMALL,
     other_paths,
@@ -29,7 +28,7 @@ from kernelmill.verify.cases.values import NAN, UNUSED_NAN
 from kernelmill.verify.compile_ahead import compiling_ahead, spare_cores
 from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.harness import Harness
-from kernelmill.verify.huge import in_chunks, releasing
+from kernelmill.verify.huge import in_chunks, releasing, try_far_ends
 from kernelmill.verify.leniency import Axes, excuses, narrower_spec, plainer
 from kernelmill.verify.sanitizing import sample_to_sanitize, sanitizing_ahead
 from kernelmill.verify.tolerance.bias import bias_over
@@ -54,6 +53,7 @@ class Validation:
         self._passed: list[PassedCall] = []
         self._checks: list[str] = []
         self._not_covered = [*self._plan.not_covered, *harness.device.blind_spots]
+        self._too_large: list[Case] = []
         self._too_slow: list[str] = []
         self._unsuitable: list[str] = []  # the cases that the reference does not take
         self._refused: Refusals = []
@@ -93,7 +93,7 @@ class Validation:
                 count, refused = compiled.result() if compiled else self._compile(compiler)
                 self._refused += refused
                 self._checks.append(f"the bounds of every load and store; {count} cases compiled for sm_90")
-                self._try_far_ends()
+            self._checks += try_far_ends(harness, self._kernel, self._too_large)
         return self._coverage(workloads)
 
     def run_quickly(self) -> Coverage:
@@ -122,7 +122,9 @@ class Validation:
                 self._judge(validator, case, stressed=at % _STRESS_EVERY == 0)
             for case in plan.special:
                 self._judge(validator, case, repeated=False)
-            workloads = {index: self._judge(validator, case, stressed=True) for index, case in plan.workloads.items()}
+            # The largest comes first: shared memory that has been outgrown stays until the worker ends.
+            order = sorted(plan.workloads, key=lambda at: -harness.blank_staging(plan.workloads[at]).size)
+            workloads = {at: self._judge(validator, plan.workloads[at], stressed=True) for at in order}
             reached = [(call.case, call.kernels) for call in self._passed]
             ordinary = replace(harness.budget, elements=min(harness.budget.elements, ORDINARY_ELEMENTS))
             for case in on_rare_paths(harness.spec, reached, ordinary, self._seed):
@@ -133,7 +135,7 @@ class Validation:
                     harness.note_scratch(worker)
             else:
                 harness.note_scratch(worker)
-        return workloads
+        return dict(sorted(workloads.items()))
 
     def _judge_example(self, validator: Validator, whole: Case) -> None:
         """Where the device is too slow for all of it, the launcher at least has to take it."""
@@ -221,7 +223,6 @@ class Validation:
                 self._put(validator, case)
             else:
                 huge.append(case)
-        # The largest comes first: shared memory that has been outgrown stays until the worker ends.
         for case in sorted(huge, key=lambda case: -harness.blank_staging(case).size):
             if chunked := in_chunks(harness, case):
                 self._put(validator, chunked.judged, chunked.batch_axes)
@@ -230,6 +231,7 @@ class Validation:
                     with self._excusing(other, self._refused):
                         validator.launch(other)
             else:
+                self._too_large.append(case)
                 self._not_covered.append(f"{harness.describe(case)}, for want of room or time")
 
     def _judge_tall(self, case: Case) -> None:
@@ -278,19 +280,6 @@ class Validation:
 
     def _compilable(self, cases: Sequence[Case]) -> list[Case]:
         return [case for case in cases if cost(self._harness.spec, case).elements <= _COMPILED_ELEMENTS]
-
-    def _try_far_ends(self) -> None:
-        harness = self._harness
-        for case in self._plan.extremes:
-            if cost(harness.spec, case).elements > INT32_ELEMENTS:
-                with harness.kernel(self._kernel, "far_end") as worker:
-                    for variant in other_paths(harness.spec, case):
-                        try:
-                            harness.try_far_end(worker, variant)
-                        except OutOfTime:
-                            worker.reload()
-                        else:
-                            self._checks.append(f"the last offsets of {harness.describe(variant)}")
 
     def _coverage(self, workloads: dict[int, PassedCall | None]) -> Coverage:
         if not self._passed and not self._too_slow:

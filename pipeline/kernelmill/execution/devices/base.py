@@ -109,6 +109,10 @@ class Device(ABC):
     def release_memory(self) -> None:
         """Hand cached memory back, for the jobs that run beside this one."""
 
+    def trim_memory(self) -> None:
+        """The same, but only if there is much of it."""
+        return
+
     @abstractmethod
     def host_kernels(self, timeout_s: float) -> None:
         """Ready this process to import and call a kernel file."""

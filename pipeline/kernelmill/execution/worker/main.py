@@ -161,6 +161,7 @@ class _Host:
             raise KernelFault("changes-result")
         if watch.offence and not self._launched:
             raise watch.offence
+        self.device.trim_memory()
         return Reply(
             arithmetic=sorted(watch.arithmetic),
             container=taken.container,

@@ -22,6 +22,7 @@ from kernelmill.records.measurement import Chip
 
 # Judging an input element takes about this much: copies in three precisions, the oracle and its temporaries.
 _BYTES_PER_ELEMENT = 96
+_MOST_CACHED = 2**30
 _BAD_ACCESSES = ("illegal memory access", "misaligned address")
 
 
@@ -103,6 +104,11 @@ class CudaDevice(Device):
 
     def release_memory(self) -> None:
         torch.cuda.empty_cache()
+
+    def trim_memory(self) -> None:
+        stats = torch.cuda.memory_stats_as_nested_dict()
+        if stats["reserved_bytes"]["all"]["current"] - stats["allocated_bytes"]["all"]["current"] > _MOST_CACHED:
+            self.release_memory()
 
     def host_kernels(self, timeout_s: float) -> None:
         torch.cuda.synchronize()
