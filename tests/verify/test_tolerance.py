@@ -4,12 +4,14 @@ import pytest
 import torch
 
 from kernelmill.records.op import SpecRecord
+from kernelmill.spec.case import Case
 from kernelmill.spec.model import Spec
 from kernelmill.verify.oracle import chunks
 from kernelmill.verify.oracle.reference import Reference
 from kernelmill.verify.tolerance import compare
 from kernelmill.verify.tolerance.allowance import ORACLE, THOROUGH, Allowance
 from kernelmill.verify.tolerance.compare import Tally
+from verify.in_torch import first_objection, harness_for
 
 SIZES = {"M": 96, "K": 1024, "N": 80}
 MATRICES = {"a": {"shape": ["M", "K"]}, "b": {"shape": ["K", "N"]}}
@@ -213,3 +215,11 @@ def test_a_chunk_is_aligned_as_cublas_wants_the_scales_of_a_product(monkeypatch)
     inputs = reference.inputs(case)
     _, second = chunks.chunks(reference, ["M"], case, inputs, reference.outline(case, inputs))
     assert second.inputs["scale"].data_ptr() % 16 == 0 and second.inputs["scale"].equal(inputs["scale"][9:])
+
+
+def test_a_float32_sum_of_equal_terms_may_err_the_same_way_at_every_step():
+    harness = harness_for({name: {"shape": ["K", "N"]} for name in "ab"}, "(a * b).sum(0)", {"K": 9, "N": 8})
+    case = Case(axes={"K": 30000, "N": 8}, dtype="float32", layouts=dict.fromkeys("ab", "broadcast"))
+    assert first_objection(harness, "sum(a * b)", [case]) is None
+    assert first_objection(harness, "(a * b).sum(0) * 1.01", [case])
+    assert first_objection(harness, "(a * b)[1:].sum(0)", [case.model_copy(update={"layouts": {"a": "broadcast"}})])

@@ -17,8 +17,6 @@ from kernelmill.execution.worker.handle import Worker
 from kernelmill.execution.worker.messages import Invoke, Pace
 from kernelmill.records.measurement import Precision, Sensors, Timing, TimingWarning, Work
 from kernelmill.spec.case import Case
-from kernelmill.spec.model import Spec
-from kernelmill.verify.cases.sizes import cost
 from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.harness import Harness
 from kernelmill.verify.oracle.traffic import least_bytes
@@ -28,17 +26,17 @@ _FIRST_ROUND, _LARGEST_ROUND, _ROUND_S = 10, 40, 0.25
 _TRIES_WHEN_BUSY = 3
 _SUSPECT = 0.5  # of the floor
 _THROTTLED = 0.8  # of the highest clock. A sound H200 at its power cap keeps 0.95
-_MOST_SHARED = 2**27  # elements; an oracle that is kept takes 16 to 32 bytes for each
 
 
 @dataclass(eq=False)
 class Contender:
-    """A version or a baseline. The comparison fills in all but its first four fields and `configs`."""
+    """A version or a baseline. The comparison fills in all but its first five fields and `configs`."""
 
     name: str
     start: Callable[[], Worker]
     workloads: Collection[int]
     is_baseline: bool = False
+    is_judged: bool = True
     timings: dict[int, Timing] = field(default_factory=dict)
     precision: Precision = field(default_factory=dict)
     objection: str | None = None  # to a baseline's values, which cost it no time
@@ -177,20 +175,21 @@ class Comparison:
 
     def _picks(self, lane: _Lane) -> list[int]:
         """The calls to judge, as far as is known. The kernel learns of a pick only once the call is over."""
-        if lane.contender.objection:  # a baseline's first one is all that is reported
+        if lane.contender.objection or not lane.contender.is_judged:  # a baseline's first objection is enough
             return []
         fastest = [] if lane.contender.is_baseline else sorted(lane.times, key=lane.times.__getitem__)[:1]
         return list({*fastest, *sorted(lane.times, key=self._seed_of)[: self._checks]})
 
     def _judge(self, lanes: list[_Lane], case: Case) -> None:
         """The random picks are the same for all, so they share those calls' oracles."""
-        shared = len(lanes) > 1 and shares_its_oracle(self._harness.spec, case)
         picks = {lane.contender: self._picks(lane) for lane in lanes}
         for number in sorted(set().union(*picks.values())):
-            drawn = DrawnCase(self._harness, self._seeded(case, number), shared=shared)
-            for contender in [contender for contender, numbers in picks.items() if number in numbers]:
+            field = [contender for contender, numbers in picks.items() if number in numbers]
+            drawn = DrawnCase(self._harness, self._seeded(case, number), shared=len(field) > 1)
+            for contender in field:
                 with _blaming(contender):
                     self._judge_call(contender, drawn, number)
+            del drawn  # before the next one is made
 
     def _judge_call(self, contender: Contender, drawn: DrawnCase, number: int) -> None:
         try:
@@ -226,10 +225,6 @@ def least_work(harness: Harness, case: Case) -> Work:
     arithmetic = "tf32" if case.dtype == "float32" and harness.spec.precision == "tf32" else case.dtype
     work = work_of(moved, outline.flops, arithmetic, harness.environment.ceilings)
     return work.model_copy(update={"result_bytes": sum(tensor.nbytes for tensor in outline.outputs)})
-
-
-def shares_its_oracle(spec: Spec, case: Case) -> bool:
-    return cost(spec, case).elements <= _MOST_SHARED
 
 
 @contextlib.contextmanager

@@ -52,10 +52,10 @@ def timed_workloads(harness: Harness, judged: Collection[int]) -> list[int]:
     return [index for index in judged if fits(harness.spec, harness.spec.workload_cases[index], harness.budget)]
 
 
-def baseline_contender(harness: Harness, name: str, workloads: Collection[int]) -> Contender:
+def baseline_contender(harness: Harness, name: str, workloads: Collection[int], *, is_judged: bool = True) -> Contender:
     function = harness.spec.baselines.get(name, harness.spec.reference)
     start = functools.partial(harness.baseline, function, torch_compile=name == "compile")
-    return Contender(name, start, workloads, is_baseline=True)
+    return Contender(name, start, workloads, is_baseline=True, is_judged=is_judged)
 
 
 def time_alone(harness: Harness, contender: Contender) -> dict[int, Timing]:

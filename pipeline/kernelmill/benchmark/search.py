@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from kernelmill.benchmark.comparison import Comparison, Contender, shares_its_oracle
+from kernelmill.benchmark.comparison import Comparison, Contender
 from kernelmill.benchmark.contenders import version_contender
 from kernelmill.benchmark.ranking import cost_of
 from kernelmill.benchmark.screening import Screening
@@ -92,7 +92,7 @@ class Search:
             with harness.device.lock.exclusive():
                 for index, case in self._cases.items():
                     seeded = case.model_copy(update={"seed": secrets.randbits(62)})
-                    drawn = DrawnCase(harness, seeded, shared=shares_its_oracle(harness.spec, case))
+                    drawn = DrawnCase(harness, seeded, shared=True)
                     self._default_us[index] = screening.time(None, drawn)
                     for config in self._left(index):
                         self._attempt(config, index, functools.partial(self._screen, screening, config, index, drawn))

@@ -19,13 +19,14 @@ from kernelmill.verify.tolerance.allowance import CLEAR_PASS, DEPTHS, FEW, ORACL
 from kernelmill.verify.tolerance.compare import Expectation, Tally, objection_in
 from kernelmill.verify.tolerance.nans import NanRule, PlantedNan
 
-_KEPT_ELEMENTS = 2**22
+_KEPT_ELEMENTS, _SHARED_ELEMENTS = 2**22, 2**27  # an oracle that is kept takes 16 to 32 bytes for each
 
 
 class DrawnCase:
     """Ranges that the reference cannot take are given up, so `case` may be plainer than the one that was asked for.
 
-    Raises RefusedCase if the reference does not take it even so. One that is `shared` keeps its oracle at any size.
+    Raises RefusedCase if the reference does not take it even so. One that is `shared` among kernels keeps its
+    oracle at larger sizes, and at any size if that is made in one piece.
     """
 
     _kept: list[tuple[Chunk, Allowance]]
@@ -53,7 +54,7 @@ class DrawnCase:
     def judge(self, found: list[torch.Tensor]) -> list[Tally]:
         """Deeper only as far as the answer is in doubt. A large case is not run again just to measure its margin."""
         wants_margin = not is_large(self._harness.spec, self.case)
-        if not self._may_keep and len(list(itertools.islice(self._chunks(), 2))) == 1:
+        if not self._may_keep and self._is_one_piece():
             self._kept = list(self._allowances())  # each depth builds on the last
         try:
             for depth in (depth for depth in DEPTHS if depth in self._depths):
@@ -158,18 +159,26 @@ class DrawnCase:
             raise RefusedCase(str(error)) from error
         self._reference = reference.with_constants_of(self.outline)
         sizes = cost(self._harness.spec, case).elements, *(tensor.numel() for tensor in self.outline.tensors)
-        self._may_keep = self._is_shared or max(sizes) <= _KEPT_ELEMENTS
+        is_kept_for_others = self._is_shared and (sizes[0] <= _SHARED_ELEMENTS or self._is_one_piece())
+        self._may_keep = is_kept_for_others or max(sizes) <= _KEPT_ELEMENTS
         if planted:
             ((_, allowance),) = self._allowances()
             self._nan_rule = planted.rule(self._reference, allowance)
 
     def _chunks(self) -> Iterator[Chunk]:
-        return chunks(self._harness.reference, self._batch_axes, self.case, self.inputs, self.outline)
+        harness = self._harness
+        return chunks(
+            harness.reference, self._batch_axes, self.case, self.inputs, self.outline, harness.budget.elements
+        )
+
+    def _is_one_piece(self) -> bool:
+        return len(list(itertools.islice(self._chunks(), 2))) == 1
 
     def _allowances(self) -> Iterator[tuple[Chunk, Allowance]]:
         seed = self.case.seed + 2**30  # not the stream that the inputs came from
+        large = is_large(self._harness.spec, self.case)
         fresh = (
-            (chunk, Allowance(self._reference, chunk.inputs, self.outline, seed + (chunk.start or 0)))
+            (chunk, Allowance(self._reference, chunk.inputs, self.outline, seed + (chunk.start or 0), is_large=large))
             for chunk in self._chunks()
         )
         if not self._kept and self._may_keep:

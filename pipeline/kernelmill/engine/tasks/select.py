@@ -104,7 +104,9 @@ class _Final:
             chosen = leaders(self.costs, self.weights)
             key = digest(str(earlier.created), *sorted(self._field[name].identity for name in chosen))
             if not self._reuse(key, chosen):
-                peers = [baseline_contender(self._harness, name, at) for name, at in earlier.timings.items()]
+                peers = [  # the `baselines` rule has judged them
+                    baseline_contender(self._harness, name, at, is_judged=False) for name, at in earlier.timings.items()
+                ]
                 self._time([*map(self._contender, chosen), *(peer for peer in peers if peer.name not in self.absent)])
             if self.failures.keys().isdisjoint(chosen):  # else the next in line moves up
                 self.key, self.leaders = key, chosen

@@ -17,6 +17,7 @@ from kernelmill.verify.oracle.outline import Outline
 from kernelmill.verify.oracle.reference import Inputs, Reference
 
 CHUNK_ELEMENTS = 2**24
+_CHUNKS_IN_MEMORY = 32
 _BACKWARD_SHARE = 4  # autograd keeps what a forward pass alone would free
 
 
@@ -44,14 +45,17 @@ def region(whole: torch.Tensor, origin: list[int], part: torch.Tensor) -> torch.
 
 
 def chunks(
-    reference: Reference, batch_axes: Sequence[str], case: Case, inputs: Inputs, outline: Outline
+    reference: Reference, batch_axes: Sequence[str], case: Case, inputs: Inputs, outline: Outline, room: float = 0
 ) -> Iterator[Chunk]:
-    """An axis that a trained input lacks is not cut, since that gradient is a sum along it."""
+    """An axis that a trained input lacks is not cut, since that gradient is a sum along it.
+
+    `room` is the most elements that the device could judge at once. In small chunks a large GPU waits for the host.
+    """
     spec = reference.spec
     axes = [axis for axis in batch_axes if all(axis in spec.tensors[name].names for name in outline.gradients)]
     axis = max((axis for axis in axes if _can_cut(spec, axis)), key=case.axes.__getitem__, default=None)
     cut = [inputs[name] for name, given in spec.tensors.items() if axis in given.names and inputs[name] is not None]
-    most = CHUNK_ELEMENTS // (_BACKWARD_SHARE if outline.gradients else 1)
+    most = max(CHUNK_ELEMENTS // (_BACKWARD_SHARE if outline.gradients else 1), room / _CHUNKS_IN_MEMORY)
     pieces = math.ceil(max(tensor.numel() for tensor in (*outline.tensors, *cut)) / most)
     return _cut(reference, axis, case, inputs, pieces) if axis and pieces > 1 else iter([Chunk(inputs, None)])
 

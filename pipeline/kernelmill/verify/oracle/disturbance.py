@@ -1,20 +1,21 @@
 """The model of rounding: the errors that a right kernel may make, put into one float64 run of the reference."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from kernelmill.verify.oracle.operators import Call, tensors_in
+from kernelmill.verify.oracle.sums import LANES, as_chain, chain, finite_sizes, growth, on_floats
 
 _TF32_BITS = ~(2**42 - 1)  # of a float64; tensor cores cut the others off
 _FP8_CORES = 2.0**-10.5  # what Hopper's 13-bit running sum loses, as a share of the root of its terms' squares
+_SAMPLE = 4096
 _SOFTMAXES = ("_softmax", "_safe_softmax")
 _NORMS = ("native_layer_norm", "native_group_norm")
 _MEANS = {"mean": 0} | dict.fromkeys([*_NORMS, "std_mean", "var_mean"], 1)  # the mean's place among the results
 _SCORE_ERROR, _LARGEST_EXPONENT = 2.0**-20, 80  # 16 roundings of a score of 10^7 multiply its weight by 14,000
-_LANES, _LONGEST_CHAIN = 32, 2**16  # the fewest that share a row's sum, and the most additions made one after another
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class Hardware:
     tf32_anywhere: bool = False  # the reference spells its matmuls out, so any operand may be a matmul's
     fp8_cores: bool = False
 
+    @property
+    def uses_tensor_cores(self) -> bool:
+        return bool(self.operands or self.tf32)
+
 
 @dataclass
 class Disturbance:
@@ -35,8 +40,10 @@ class Disturbance:
     held in 16 bits, or the hardware needs it so, it is really rounded, and that error is multiplied by `gain`.
     A `dither` scales the value while it is rounded: the errors are then others, yet equal values still share theirs.
     With `apart` a matmul's operands do not, as when a kernel has scaled each of their rows in its own way.
+    With `on_edge` a tensor's typical value becomes a tie, so that values near it are rounded by their side of it.
     With `flushes`, a step's result that is too small for a normal float32 becomes 0, as from a GPU's exponential.
     With `reciprocals`, a division by a constant is a product with its rounded reciprocal, which errs one way for all.
+    With `chains`, long sums are off by the roundings that do not average out. The sign turns after so many sums.
     """
 
     noise: float = 0.0
@@ -45,10 +52,13 @@ class Disturbance:
     hardware: Hardware = Hardware()
     seed: int = 0
     apart: bool = False
+    on_edge: bool = False
     flushes: bool = False
     reciprocals: bool = False
+    chains: int = 0
     row_sums: Sequence[torch.Tensor] = ()  # the oracle's
     has_backward: bool = False
+    _sums: int = 0
     _matmuls: dict[int, Sequence[torch.Tensor]] = field(default_factory=dict)  # by size: the last one's operands
     _generators: dict[torch.device, torch.Generator] = field(default_factory=dict)
 
@@ -68,6 +78,9 @@ class Disturbance:
         narrow = dtype if dtype.itemsize == 2 else hardware.operands if is_matmul else None
         if narrow and is_computed and is_matmul and self.apart:
             dither = self._normal(held).remainder_(1).neg_().exp2_()
+            return self._towards(held, (held * dither).to(narrow), dither)
+        if narrow and is_computed and self.on_edge and held.numel():
+            dither = _to_a_tie(held, narrow)
             return self._towards(held, (held * dither).to(narrow), dither)
         if narrow and is_computed:
             return self._towards(held, (held * self.dither).to(narrow))
@@ -89,18 +102,21 @@ class Disturbance:
         is_on_fp8_cores = self.gain and self.hardware.fp8_cores and call.role == "matmul"
         if self.has_backward and call.name in ("mm", "bmm") and (self.noise or self.gain):
             self._note_matmul(call)
+        if self.chains and call.role in ("matmul", "sum"):
+            self._sums += 1
+            return as_chain(call, (-1) ** (self._sums // self.chains), is_cut=self.hardware.uses_tensor_cores)
         if not (self.noise or is_on_fp8_cores):
             return _flushed(call()) if self.flushes else _by_reciprocal(call) if self.reciprocals else call()
         extra = _extra_sizes(call) if self.noise else []
         if self.has_backward and call.name in _SOFTMAXES:  # a kernel may make it again from a saved logarithm
             exponent = (finite_sizes(call.args[0]) * _SCORE_ERROR).clamp_(max=_LARGEST_EXPONENT)
             extra = [finite_sizes(call() * call.args[0]) * (exponent.expm1() / exponent).nan_to_num_(nan=1.0)]
-        squares = _on_floats(call, torch.square)[0] if is_on_fp8_cores else None
+        squares = on_floats(call, torch.square)[0] if is_on_fp8_cores else None
         result = call()
         for at, tensor in enumerate(tensors_in(result)):
             parts = torch.view_as_real(tensor) if tensor.is_complex() and not tensor.is_conj() else tensor
             if parts.dtype == torch.float64 and parts.layout == torch.strided:
-                size = finite_sizes(parts).mul_(_growth(call, tensor)).clamp_(min=extra[at] if extra[at:] else 0)
+                size = finite_sizes(parts).mul_(growth(call, tensor)).clamp_(min=extra[at] if extra[at:] else 0)
                 size *= self.noise
                 if squares is not None:
                     size.add_(squares.sqrt(), alpha=self.gain * _FP8_CORES)
@@ -150,9 +166,10 @@ class Disturbance:
         return torch.randn(like.shape, generator=self._generators[like.device], dtype=torch.float32, device=like.device)
 
 
-def finite_sizes(values: torch.Tensor) -> torch.Tensor:
-    """With 0 for inf and NaN."""
-    return values.abs().nan_to_num_(nan=0.0, posinf=0.0)
+def _to_a_tie(held: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The factor that puts their median size halfway between a power of two and the next value of the dtype."""
+    mantissa, _ = finite_sizes(held.flatten()[:: held.numel() // _SAMPLE + 1]).median().frexp()
+    return ((1 + torch.finfo(dtype).eps / 2) / (2 * mantissa)).nan_to_num(posinf=1.0)
 
 
 def _flushed(result: object) -> object:
@@ -176,14 +193,14 @@ def _by_reciprocal(call: Call) -> object:
 def _extra_sizes(call: Call) -> Sequence[torch.Tensor | float]:
     """Of the terms inside an operator, which may cancel in its first results."""
     if call.role in ("matmul", "sum"):
-        return _on_floats(call, finite_sizes)[: None if call.name == "convolution_backward" else 1]
+        return on_floats(call, finite_sizes)[: None if call.name == "convolution_backward" else 1]
     if call.name == "gelu":  # x (1 + erf(x))
         return [finite_sizes(call.args[0])]
     if call.name in _NORMS:
         return [_error_of_mean(call)]
     if call.name == "_log_softmax":  # x less the logarithm of a sum
-        terms = call.args[0].shape[call.args[1]] / _LANES if call.args[0].ndim else 1
-        return [finite_sizes(call.args[0]) + _chain(terms)]
+        terms = call.args[0].shape[call.args[1]] / LANES if call.args[0].ndim else 1
+        return [finite_sizes(call.args[0]) + chain(terms)]
     return [1.0] if call.name == "logsumexp" else []
 
 
@@ -195,29 +212,3 @@ def _error_of_mean(call: Call) -> torch.Tensor:
         size = size.repeat_interleave(x.shape[1] // call.get("group"), 1).reshape(*x.shape[:2], *[1] * (x.ndim - 2))
         weight = weight if weight is None else weight.reshape(size.shape[1:])
     return size if weight is None else size * finite_sizes(weight)
-
-
-def _on_floats(call: Call, change: Callable[[torch.Tensor], torch.Tensor]) -> list[torch.Tensor]:
-    changed = call.with_tensors(lambda tensor: change(tensor) if tensor.is_floating_point() else tensor)
-    return [finite_sizes(tensor) for tensor in tensors_in(changed()) if tensor.is_floating_point()]
-
-
-def _growth(call: Call, result: torch.Tensor) -> float:
-    """How many roundings of its result an operator is off by, if its terms have like signs."""
-    if torch.Tag.pointwise in call.func.tags or not (given := call.tensors()):
-        return 1
-    if call.name == "convolution":
-        return _chain(math.prod(given[1].shape[1:]))
-    if call.name == "convolution_backward":
-        return _chain(given[0].numel() / given[0].shape[1])
-    if call.role == "matmul":
-        return _chain([tensor for tensor in given if tensor.is_floating_point()][-2].shape[-1])
-    largest = max(given, key=torch.Tensor.numel)
-    if largest.numel() != result.numel():
-        return _chain(largest.numel() / max(result.numel(), 1))
-    return _chain(max(largest.shape, default=1) / (1 if call.name.startswith("cum") else _LANES))
-
-
-def _chain(terms: float) -> float:
-    """The typical error of a sum that is taken term by term."""
-    return max(math.sqrt(min(terms, _LONGEST_CHAIN)) / 8, 1)

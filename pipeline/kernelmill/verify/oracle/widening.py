@@ -72,7 +72,8 @@ class Facts:
     """What a run has shown."""
 
     has_matmuls: bool = False
-    rounds: bool = False  # it goes on with a value that torch, or a matmul's hardware, has rounded to 16 bits
+    rounds: bool = False  # it goes on with a value that torch has rounded to 16 bits
+    may_round: bool = False  # a kernel on 16 bits would round one: for a matmul, or to save it
     overflows: bool = False  # it casts a value to an integer or a float8 that cannot hold it
     wraps: bool = False  # its integer arithmetic overflows
     decides_on_nan: bool = False  # an integer comes from a NaN, in a way that torch does not document
@@ -109,7 +110,7 @@ class Widening(TorchDispatchMode):
         def unpack(saved: torch.Tensor) -> torch.Tensor:
             if not (isinstance(saved, Wide) and saved.itemsize > 2 and _is_computed(saved.held)):
                 return saved
-            self.facts.rounds = True
+            self.facts.may_round = True
             with no_dispatch():
                 _mark_computed(rounded := self.disturbance.saved(saved.held))
             return saved if rounded is saved.held else Wide(rounded, saved.dtype)
@@ -192,7 +193,8 @@ class Widening(TorchDispatchMode):
     def _used(self, call: Call, held: torch.Tensor, dtype: torch.dtype, *, is_exact: bool) -> torch.Tensor:
         is_computed, is_matmul = _is_computed(held), call.role == "matmul"
         self.facts.has_matmuls |= is_matmul
-        self.facts.rounds |= is_computed and (dtype.itemsize == 2 or is_matmul)
+        self.facts.rounds |= is_computed and dtype.itemsize == 2
+        self.facts.may_round |= is_computed and is_matmul
         return self.disturbance.operand(held, dtype, is_computed=is_computed, is_matmul=is_matmul, is_exact=is_exact)
 
     def _is_on_integers(self, call: Call, floats: list[torch.Tensor]) -> bool:

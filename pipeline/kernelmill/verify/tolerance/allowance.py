@@ -14,10 +14,11 @@ import torch
 from kernelmill.errors import SpecError
 from kernelmill.execution.devices.storage import any_set
 from kernelmill.verify.oracle.decisions import Decisions, Selection
-from kernelmill.verify.oracle.disturbance import Disturbance, Hardware, finite_sizes
+from kernelmill.verify.oracle.disturbance import Disturbance, Hardware
 from kernelmill.verify.oracle.operators import FP8_MATMULS, RUNNING_SUMS
 from kernelmill.verify.oracle.outline import Outline
 from kernelmill.verify.oracle.reference import Inputs, Reference, is_float
+from kernelmill.verify.oracle.sums import finite_sizes
 from kernelmill.verify.oracle.widening import Widening
 from kernelmill.verify.tolerance.compare import NOISE_LIMIT, Expectation
 from kernelmill.verify.tolerance.spread import NUDGE, PUSH, Spread
@@ -26,13 +27,17 @@ from kernelmill.verify.tolerance.ties import FAR, Ties
 CLEAR_PASS = 0.3  # of the allowance; a correctly rounded half-precision result uses a sixth
 
 # How much is done: the oracle alone; torch's own run too; the first runs with roundings; a few of each kind; more
-# roundings; other decisions; enough to reject on. A run of a large case takes seconds, so the steps are small.
-DEPTHS = ORACLE, TORCH, ROUNDED, FEW, MORE, DECISIONS, THOROUGH = range(7)
+# roundings; the noise that was put off; other decisions; enough to reject on.
+# A run of a large case takes seconds, so the steps are small, and in 16 bits its noise is put off: that seldom decides.
+DEPTHS = ORACLE, TORCH, ROUNDED, FEW, MORE, NOISE, DECISIONS, THOROUGH = range(8)
 
 # The numbers of the runs that each depth adds.
 _NUDGES = {FEW: range(4), THOROUGH: range(4, 12)}  # a lone element shows under a sixteenth of its noise once in 10^15
+_LATE_NUDGES = {NOISE: _NUDGES[FEW], THOROUGH: _NUDGES[THOROUGH]}
 _ROUNDINGS = {ROUNDED: range(3), FEW: range(3, 4), MORE: range(4, 12), THOROUGH: range(12, 24)}
 _ALTERNATIVES = {DECISIONS: 4, THOROUGH: 24}
+_TURNS = (1, 2, 4)  # so that the errors of two sums do not cancel in every run
+_EDGE_GAIN = 1 / 3  # that run is the worst that rounding can do, so it needs less margin than the others
 _FLOAT32, _FLOAT64 = 2.0**-24, 2.0**-53  # the most that one rounding changes a number, as a share of it
 _JUMP_NOISE, _JUMP_GAIN = 32, 2  # how many roundings may push a value over a jump: of float32, and of 16 bits
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, modulo 1
@@ -40,13 +45,21 @@ _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, modulo 1
 
 class Allowance:
     def __init__(
-        self, reference: Reference, inputs: Inputs, outline: Outline, seed: int, decisions: Decisions | None = None
+        self,
+        reference: Reference,
+        inputs: Inputs,
+        outline: Outline,
+        seed: int,
+        decisions: Decisions | None = None,
+        *,
+        is_large: bool = False,
     ) -> None:
         self._reference, self._inputs, self._outline, self._seed = reference, inputs, outline, seed
         self._dtypes = [tensor.dtype for tensor in outline.tensors]
         self._torchs: list[torch.Tensor] | None = None
         self._unit = _FLOAT64 if torch.float64 in self._dtypes else _FLOAT32
         self._start(decisions or Decisions())
+        self._nudges = _LATE_NUDGES if is_large and self._rounds and self._is_narrow else _NUDGES
 
     @property
     def overflows(self) -> bool:
@@ -71,6 +84,7 @@ class Allowance:
     def depths(self) -> list[int]:
         """Those that can add something here."""
         idle = [*[ROUNDED, MORE] * (not self._rounds), *[DECISIONS] * (not self._decisions.are_open)]
+        idle += [NOISE] * (NOISE not in self._nudges)
         return [depth for depth in DEPTHS if depth not in idle]
 
     def expectations(self, found: list[torch.Tensor], depth: int) -> list[Expectation]:
@@ -115,7 +129,10 @@ class Allowance:
 
     @property
     def _rounds(self) -> bool:
-        return self.facts.rounds or self._hardware.tf32 or self._hardware.fp8_cores
+        hardware = self._hardware
+        return (
+            self.facts.rounds or bool(self.facts.may_round and hardware.operands) or hardware.tf32 or hardware.fp8_cores
+        )
 
     @property
     def _keeps_running_sum(self) -> bool:
@@ -128,14 +145,23 @@ class Allowance:
             self._depth += 1
             if self._depth == TORCH:
                 self._add_torchs()
-            self._add_noise(_NUDGES.get(self._depth, ()))
+            self._add_noise(self._nudges.get(self._depth, ()))
             self._add_roundings(_ROUNDINGS.get(self._depth, ()) if self._rounds else ())
             if self._depth == THOROUGH:
-                for spread, result in zip(self._spreads, self._repeat(Disturbance(flushes=True), 0), strict=False):
-                    spread.add_flushed(result)
-                for spread, result in zip(self._spreads, self._repeat(Disturbance(reciprocals=True), 0), strict=False):
-                    spread.add_exact(result)
+                self._add_rare_errors()
                 self._add_narrow_scalars()
+
+    def _add_rare_errors(self) -> None:
+        """Those that only some values bring out, and that do not average out."""
+        for spread, result in zip(self._spreads, self._repeat(Disturbance(flushes=True), 0), strict=False):
+            spread.add_flushed(result)
+        chains = (Disturbance(hardware=self._hardware, chains=turn) for turn in _TURNS)
+        for one_way in Disturbance(reciprocals=True), *chains:
+            for spread, result in zip(self._spreads, self._repeat(one_way, 0), strict=False):
+                spread.add_exact(result)
+        on_edge = Disturbance(gain=_EDGE_GAIN, hardware=self._hardware, on_edge=True)
+        for spread, result in zip(self._spreads, self._repeat(on_edge, 0) if self._rounds else (), strict=False):
+            spread.add_rounded(result)
 
     def _add_narrow_scalars(self) -> None:
         """A kernel gets a Python float as float32. Then `1 - beta` is off by 1e-5 of itself for a beta of 0.999."""

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from kernelmill.verify.oracle.disturbance import finite_sizes
+from kernelmill.verify.oracle.sums import finite_sizes
 from kernelmill.verify.tolerance.compare import NOISE_LIMIT, Expectation
 
 NUDGE = 2.0**-30  # small enough for any op to be linear; its effect is scaled up to that of a rounding
