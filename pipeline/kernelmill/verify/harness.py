@@ -81,10 +81,10 @@ class Harness:
             both.example = replace(self.example, case=self.example.case.model_copy(update={"backward": Backward()}))
         return both
 
-    def on_interpreter(self) -> "Harness":
-        """The same under Triton's interpreter, which sees every address."""
-        other = Harness(self.environment, self.snapshot, "interpreter", self.example)
-        other.spec = self.spec
+    def for_far_ends(self) -> "Harness":
+        """The same with Triton's interpreter as its device, which sees every address. It can draw no inputs."""
+        other = copy.copy(self)
+        other.device = open_device("interpreter")
         return other
 
     def only_in(self, dtype: DType) -> "Harness":

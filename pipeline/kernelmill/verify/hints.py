@@ -65,7 +65,7 @@ def hints_for(harness: Harness, kernel: Kernel, finding: Finding) -> list[Hint]:
 
 def locate_stray_access(harness: Harness, kernel: Kernel, finding: Finding) -> str | None:
     """A GPU does not say which line touched the memory. The interpreter does, if the fault shows there too."""
-    interpreter = harness.on_interpreter()
+    interpreter = Harness(harness.environment, harness.snapshot, "interpreter", harness.example)
     if fits(harness.spec, finding.case, interpreter.budget):
         try:
             with contextlib.suppress(KernelmillError), interpreter.kernel(kernel) as worker:

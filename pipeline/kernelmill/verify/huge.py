@@ -46,9 +46,8 @@ def in_chunks(harness: Harness, case: Case) -> Chunked | None:
 
 def try_far_ends(harness: Harness, kernel: Kernel, cases: Sequence[Case]) -> list[str]:
     """Has the interpreter look for offsets that wrap in cases that could not be judged. Returns what it checked."""
-    checks: list[str] = []
+    checks, interpreter = list[str](), harness.for_far_ends() if harness.device.has_clock else harness
     for case in (case for case in cases if cost(harness.spec, case).elements > INT32_ELEMENTS):
-        interpreter = harness.on_interpreter() if harness.device.has_clock else harness
         try:
             with interpreter.kernel(kernel, "far_end") as worker:
                 for variant in other_paths(harness.spec, case):
