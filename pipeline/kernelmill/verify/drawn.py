@@ -20,6 +20,7 @@ from kernelmill.verify.tolerance.compare import Expectation, Tally, objection_in
 from kernelmill.verify.tolerance.nans import NanRule, PlantedNan
 
 _KEPT_ELEMENTS, _SHARED_ELEMENTS = 2**22, 2**27  # an oracle that is kept takes 16 to 32 bytes for each
+_KEPT_SHARE = 8  # of what the device could judge at once
 
 
 class DrawnCase:
@@ -31,6 +32,7 @@ class DrawnCase:
 
     _kept: list[tuple[Chunk, Allowance]]
     _depths: set[int]  # that can add something in any chunk
+    _largest: float  # the most elements of an input or a result
     _may_keep: bool
     _may_excuse_anything: bool
 
@@ -54,10 +56,11 @@ class DrawnCase:
     def judge(self, found: list[torch.Tensor]) -> list[Tally]:
         """Deeper only as far as the answer is in doubt. A large case is not run again just to measure its margin."""
         wants_margin = not is_large(self._harness.spec, self.case)
-        if not self._may_keep and self._is_one_piece():
-            self._kept = list(self._allowances())  # each depth builds on the last
+        has_room = self._largest <= min(_SHARED_ELEMENTS, self._harness.budget.elements / _KEPT_SHARE)
         try:
             for depth in (depth for depth in DEPTHS if depth in self._depths):
+                if not self._kept and ((has_room and depth > ORACLE) or self._is_one_piece()):
+                    self._kept = list(self._allowances())  # each depth builds on the last
                 tallies = self.tally(found, depth)
                 worst = max(tally.worst for tally in tallies)
                 if not objection_in(tallies) and (depth >= FEW or worst <= CLEAR_PASS or not wants_margin):
@@ -159,17 +162,16 @@ class DrawnCase:
             raise RefusedCase(str(error)) from error
         self._reference = reference.with_constants_of(self.outline)
         sizes = cost(self._harness.spec, case).elements, *(tensor.numel() for tensor in self.outline.tensors)
+        self._largest = max(sizes)
         is_kept_for_others = self._is_shared and (sizes[0] <= _SHARED_ELEMENTS or self._is_one_piece())
-        self._may_keep = is_kept_for_others or max(sizes) <= _KEPT_ELEMENTS
+        self._may_keep = is_kept_for_others or self._largest <= _KEPT_ELEMENTS
         if planted:
             ((_, allowance),) = self._allowances()
             self._nan_rule = planted.rule(self._reference, allowance)
 
     def _chunks(self) -> Iterator[Chunk]:
-        harness = self._harness
-        return chunks(
-            harness.reference, self._batch_axes, self.case, self.inputs, self.outline, harness.budget.elements
-        )
+        reference, room = self._harness.reference, self._harness.budget.elements
+        return chunks(reference, self._batch_axes, self.case, self.inputs, self.outline, room)
 
     def _is_one_piece(self) -> bool:
         return len(list(itertools.islice(self._chunks(), 2))) == 1

@@ -129,10 +129,8 @@ class Allowance:
 
     @property
     def _rounds(self) -> bool:
-        hardware = self._hardware
-        return (
-            self.facts.rounds or bool(self.facts.may_round and hardware.operands) or hardware.tf32 or hardware.fp8_cores
-        )
+        facts, hardware = self.facts, self._hardware
+        return facts.rounds or bool(facts.may_round and hardware.operands) or hardware.tf32 or hardware.fp8_cores
 
     @property
     def _keeps_running_sum(self) -> bool:
