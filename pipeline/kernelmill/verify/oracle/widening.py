@@ -72,6 +72,7 @@ class Facts:
     """What a run has shown."""
 
     has_matmuls: bool = False
+    sums: int = 0  # how many it makes, matmuls included
     rounds: bool = False  # it goes on with a value that torch has rounded to 16 bits
     may_round: bool = False  # a kernel on 16 bits would round one: for a matmul, or to save it
     overflows: bool = False  # it casts a value to an integer or a float8 that cannot hold it
@@ -165,6 +166,7 @@ class Widening(TorchDispatchMode):
 
         wide = _in_float64(call.with_tensors(operand))
         guard(wide)
+        self.facts.sums += role in ("matmul", "sum")
         if not floats and role != "make":
             self.facts.wraps |= _wraps(wide)
         torch.set_default_dtype(torch.float64)

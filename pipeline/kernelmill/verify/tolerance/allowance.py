@@ -153,7 +153,8 @@ class Allowance:
         """Those that only some values bring out, and that do not average out."""
         for spread, result in zip(self._spreads, self._repeat(Disturbance(flushes=True), 0), strict=False):
             spread.add_flushed(result)
-        chains = (Disturbance(hardware=self._hardware, chains=turn) for turn in _TURNS)
+        turns = _TURNS if self.facts.sums > 1 else _TURNS[: self.facts.sums]
+        chains = (Disturbance(hardware=self._hardware, chains=turn) for turn in turns)
         for one_way in Disturbance(reciprocals=True), *chains:
             for spread, result in zip(self._spreads, self._repeat(one_way, 0), strict=False):
                 spread.add_exact(result)
