@@ -57,9 +57,10 @@ class DrawnCase:
         """Deeper only as far as the answer is in doubt. A large case is not run again just to measure its margin."""
         wants_margin = not is_large(self._harness.spec, self.case)
         has_room = self._largest <= min(_SHARED_ELEMENTS, self._harness.budget.elements / _KEPT_SHARE)
+        keeps_at_once = self._may_keep or self._is_one_piece()
         try:
             for depth in (depth for depth in DEPTHS if depth in self._depths):
-                if not self._kept and ((has_room and depth > ORACLE) or self._is_one_piece()):
+                if not self._kept and (keeps_at_once or (has_room and depth > ORACLE)):
                     self._kept = list(self._allowances())  # each depth builds on the last
                 tallies = self.tally(found, depth)
                 worst = max(tally.worst for tally in tallies)

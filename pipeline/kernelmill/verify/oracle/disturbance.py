@@ -76,23 +76,19 @@ class Disturbance:
             return held
         hardware = self.hardware
         narrow = dtype if dtype.itemsize == 2 else hardware.operands if is_matmul else None
-        if narrow and is_computed and is_matmul and self.apart:
-            dither = self._normal(held).remainder_(1).neg_().exp2_()
-            return self._towards(held, (held * dither).to(narrow), dither)
-        if narrow and is_computed and self.on_edge and held.numel():
-            dither = _to_a_tie(held, narrow)
-            return self._towards(held, (held * dither).to(narrow), dither)
         if narrow and is_computed:
-            return self._towards(held, (held * self.dither).to(narrow))
+            dither = self._dither_for(held, narrow, is_matmul=is_matmul)
+            return self._towards(held, (held * dither).to(narrow), dither)
         if hardware.tf32 and (is_matmul or (hardware.tf32_anywhere and not is_exact)):
-            return self._towards(held, ((held * self.dither).view(torch.int64) & _TF32_BITS).view(torch.float64))
+            cut = ((held * self.dither).view(torch.int64) & _TF32_BITS).view(torch.float64)
+            return self._towards(held, cut, self.dither)
         return held
 
     def saved(self, held: torch.Tensor) -> torch.Tensor:
         """What does not fit 16 bits has to be saved in more."""
         if not (self.gain and self.hardware.operands):
             return held
-        rounded = self._towards(held, (held * self.dither).to(self.hardware.operands))
+        rounded = self._towards(held, (held * self.dither).to(self.hardware.operands), self.dither)
         return rounded.where(rounded.isfinite(), held)
 
     def rounded_once(self, result: torch.Tensor) -> torch.Tensor:
@@ -156,8 +152,13 @@ class Disturbance:
         size = math.prod(left.shape[:-1]) * right.shape[-1]
         self._matmuls = dict(list(self._matmuls.items())[-1:]) | {size: (left, right)}
 
-    def _towards(self, held: torch.Tensor, rounded: torch.Tensor, dither: torch.Tensor | None = None) -> torch.Tensor:
-        unscaled = rounded.double().div_(self.dither if dither is None else dither)
+    def _dither_for(self, held: torch.Tensor, dtype: torch.dtype, *, is_matmul: bool) -> torch.Tensor | float:
+        if is_matmul and self.apart:
+            return self._normal(held).remainder_(1).neg_().exp2_()
+        return _to_a_tie(held, dtype) if self.on_edge and held.numel() else self.dither
+
+    def _towards(self, held: torch.Tensor, rounded: torch.Tensor, dither: torch.Tensor | float) -> torch.Tensor:
+        unscaled = rounded.double().div_(dither)
         return unscaled.sub_(held).mul_(self.gain).add_(held).where(held.isfinite(), held)
 
     def _normal(self, like: torch.Tensor) -> torch.Tensor:

@@ -8,10 +8,10 @@ import torch
 from kernelmill.verify.oracle.operators import Call, tensors_in
 
 LANES = 32  # the fewest that share a row's sum
+FLOAT32, FLOAT64 = 2.0**-24, 2.0**-53  # the most that one rounding changes a number, as a share of it
 
 _LONGEST_CHAIN = 2**16  # the most additions that are made one after another
 _TERMS_PER_STEP = 16  # that tensor cores add at once
-_FLOAT32 = 2.0**-24  # the most that one rounding changes a number, as a share of it
 
 
 def finite_sizes(values: torch.Tensor) -> torch.Tensor:
@@ -58,7 +58,7 @@ def as_chain(call: Call, sign: int, *, is_cut: bool) -> object:
         terms = count * divisor / _lanes_of(call)
         roundings = terms.clamp(max=_LONGEST_CHAIN) * (alike / count).nan_to_num_(0).sqrt_() / 2
         roundings += (is_cut and call.role == "matmul") * terms / _TERMS_PER_STEP
-        tensor.addcmul_(roundings, finite_sizes(tensor) + (squares / divisor).sqrt_(), value=sign * _FLOAT32)
+        tensor.addcmul_(roundings, finite_sizes(tensor) + (squares / divisor).sqrt_(), value=sign * FLOAT32)
     return result
 
 

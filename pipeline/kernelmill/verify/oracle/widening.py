@@ -133,7 +133,8 @@ class Widening(TorchDispatchMode):
                 self._is_in_steps = outer
             if call.name == "_softmax_backward_data" and _is_computed(slopes := self.held(call.args[0])):
                 weights, dim = self.held(call.args[1]), call.args[2]
-                self.facts.row_sums.append((slopes * weights).sum(dim, keepdim=True))
+                if not self.disturbance.gain:  # runs with roundings have no use for them
+                    self.facts.row_sums.append((slopes * weights).sum(dim, keepdim=True))
                 error = self.disturbance.error_of_row_sums(slopes, weights, dim)
                 self.held(result).sub_(weights * (error + self.disturbance.stale_part_of(self.facts.row_sums)))
             return result

@@ -18,7 +18,7 @@ from kernelmill.verify.oracle.disturbance import Disturbance, Hardware
 from kernelmill.verify.oracle.operators import FP8_MATMULS, RUNNING_SUMS
 from kernelmill.verify.oracle.outline import Outline
 from kernelmill.verify.oracle.reference import Inputs, Reference, is_float
-from kernelmill.verify.oracle.sums import finite_sizes
+from kernelmill.verify.oracle.sums import FLOAT32, FLOAT64, finite_sizes
 from kernelmill.verify.oracle.widening import Widening
 from kernelmill.verify.tolerance.compare import NOISE_LIMIT, Expectation
 from kernelmill.verify.tolerance.spread import NUDGE, PUSH, Spread
@@ -38,7 +38,6 @@ _ROUNDINGS = {ROUNDED: range(3), FEW: range(3, 4), MORE: range(4, 12), THOROUGH:
 _ALTERNATIVES = {DECISIONS: 4, THOROUGH: 24}
 _TURNS = (1, 2, 4)  # so that the errors of two sums do not cancel in every run
 _EDGE_GAIN = 1 / 3  # that run is the worst that rounding can do, so it needs less margin than the others
-_FLOAT32, _FLOAT64 = 2.0**-24, 2.0**-53  # the most that one rounding changes a number, as a share of it
 _JUMP_NOISE, _JUMP_GAIN = 32, 2  # how many roundings may push a value over a jump: of float32, and of 16 bits
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, modulo 1
 
@@ -57,7 +56,7 @@ class Allowance:
         self._reference, self._inputs, self._outline, self._seed = reference, inputs, outline, seed
         self._dtypes = [tensor.dtype for tensor in outline.tensors]
         self._torchs: list[torch.Tensor] | None = None
-        self._unit = _FLOAT64 if torch.float64 in self._dtypes else _FLOAT32
+        self._unit = FLOAT64 if torch.float64 in self._dtypes else FLOAT32
         self._start(decisions or Decisions())
         self._nudges = _LATE_NUDGES if is_large and self._rounds and self._is_narrow else _NUDGES
 

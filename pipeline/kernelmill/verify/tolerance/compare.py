@@ -112,14 +112,15 @@ class Tally:
         if not len(places):
             return
         found, wanted = bits(found).take(places).view(found.dtype), expected.part(lambda whole: whole.take(places))
-        excess, rows = torch.full(places.shape, torch.inf, device=places.device), None
-        sums: dict[str, torch.Tensor] = {}
+        rows = None
         if found.is_floating_point():
             excess, mean, signed, sums = _weigh(found, wanted)
             if truth.ndim > 1 and truth.shape[-1] >= _FEWEST_FOR_A_MEAN:
                 mean, signed = (truth.new_zeros(truth.shape).put_(places, part).mean(-1) for part in (mean, signed))
                 rows = torch.maximum(mean, signed.abs()) / ROW_SLACK
                 sums["row"] = rows.max()
+        else:
+            excess, sums = torch.full(places.shape, torch.inf, device=places.device), {}
         sums |= {"off": (excess > 1).sum(), "worst": excess.max()}
         # In one read, since each waits for a GPU's other jobs. The worst element is read only for an objection.
         totals = dict(zip(sums, torch.stack([each.double() for each in sums.values()]).tolist(), strict=True))
