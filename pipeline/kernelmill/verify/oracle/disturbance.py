@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from kernelmill.verify.oracle.operators import Call, tensors_in
-from kernelmill.verify.oracle.sums import LANES, as_chain, chain, finite_sizes, growth, on_floats
+from kernelmill.verify.oracle.sums import LANES, as_chain, chain, finite_sizes, growth, is_large_and_finite, on_floats
 
 _TF32_BITS = ~(2**42 - 1)  # of a float64; tensor cores cut the others off
 _FP8_CORES = 2.0**-10.5  # what Hopper's 13-bit running sum loses, as a share of the root of its terms' squares
@@ -89,7 +89,7 @@ class Disturbance:
         if not (self.gain and self.hardware.operands):
             return held
         rounded = self._towards(held, (held * self.dither).to(self.hardware.operands), self.dither)
-        return rounded.where(rounded.isfinite(), held)
+        return rounded if is_large_and_finite(rounded) else rounded.where(rounded.isfinite(), held)
 
     def rounded_once(self, result: torch.Tensor) -> torch.Tensor:
         return result.addcmul_(finite_sizes(result), self._normal(result), value=self.noise) if self.noise else result
@@ -159,6 +159,8 @@ class Disturbance:
 
     def _towards(self, held: torch.Tensor, rounded: torch.Tensor, dither: torch.Tensor | float) -> torch.Tensor:
         unscaled = rounded.double().div_(dither)
+        if self.gain == 1:
+            return unscaled
         return unscaled.sub_(held).mul_(self.gain).add_(held).where(held.isfinite(), held)
 
     def _normal(self, like: torch.Tensor) -> torch.Tensor:

@@ -12,11 +12,17 @@ FLOAT32, FLOAT64 = 2.0**-24, 2.0**-53  # the most that one rounding changes a nu
 
 _LONGEST_CHAIN = 2**16  # the most additions that are made one after another
 _TERMS_PER_STEP = 16  # that tensor cores add at once
+_LARGE = 2**20
 
 
 def finite_sizes(values: torch.Tensor) -> torch.Tensor:
     """With 0 for inf and NaN."""
     return values.abs().nan_to_num_(nan=0.0, posinf=0.0)
+
+
+def is_large_and_finite(values: torch.Tensor) -> bool:
+    """One read of a large tensor can save many. For a small one, waiting for the answer would cost more."""
+    return values.numel() > _LARGE and values.itemsize > 1 and bool(torch.stack(values.aminmax()).isfinite().all())
 
 
 def on_floats(call: Call, change: Callable[[torch.Tensor], torch.Tensor]) -> list[torch.Tensor]:

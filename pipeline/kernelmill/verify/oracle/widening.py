@@ -277,7 +277,10 @@ def _mark_computed(held: torch.Tensor) -> None:
 
 
 def _fits(held: torch.Tensor, dtype: torch.dtype) -> bool:
-    return held.dtype != torch.float64 or not bool(((held.to(dtype) - held).abs() > 0).any())
+    if held.dtype != torch.float64:
+        return True
+    narrow = held.to(dtype)
+    return not bool(((narrow != held) & ~narrow.isnan()).any())
 
 
 def _is_quotient(call: Call) -> bool:

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from kernelmill.verify.oracle.sums import finite_sizes
+from kernelmill.verify.oracle.sums import finite_sizes, is_large_and_finite
 from kernelmill.verify.tolerance.compare import NOISE_LIMIT, Expectation
 
 NUDGE = 2.0**-30  # small enough for any op to be linear; its effect is scaled up to that of a rounding
@@ -85,7 +85,7 @@ class Spread:
 
     def add_overflows(self, result: torch.Tensor) -> None:
         """Where a right way to compute the op loses the result, a kernel may too."""
-        if self._dtype.is_floating_point:
+        if self._dtype.is_floating_point and not is_large_and_finite(result):
             lost = ~result.double().isfinite() & self._truth.isfinite()
             lost |= result.double().isnan() & self._truth.isinf()
             self._free = lost if self._free is None else self._free | lost
