@@ -7,6 +7,7 @@ import sys
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from kernelmill.authoring.workbench import Workbench
@@ -75,16 +76,15 @@ def export(
 
 
 def _try_all(package: Package, bench: Workbench) -> dict[str, Selection | ValidateRecord]:
-    """By op, where its kernels win; or the record of its failure."""
+    """By op, where its kernels win; or the record of its failure.
 
-    def try_one(op: str) -> Selection | ValidateRecord:
-        if not (record := judge_exported(package, op, bench)).passed:
-            return record
-        return with_regions(package, op, bench) if bench.settings.kind == "cuda" else package.ops[op]
-
-    at_once = min(len(os.sched_getaffinity(0)), jobs_per_gpu(bench.gpu.memory_mib) if bench.gpu else len(package.ops))
-    with only_one("export"), ThreadPoolExecutor(at_once) as threads:
-        return dict(zip(package.ops, threads.map(lambda op: retrying(lambda: try_one(op)), package.ops), strict=True))
+    An op is surveyed while it is judged, since each of the two leaves the GPU idle for much of its time.
+    """
+    jobs = jobs_per_gpu(bench.gpu.memory_mib) if bench.gpu else len(package.ops)
+    with only_one("export"), ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), jobs)) as threads:
+        judged = {op: threads.submit(retrying, partial(judge_exported, package, op, bench)) for op in package.ops}
+        surveyed = {op: threads.submit(retrying, partial(with_regions, package, op, bench)) for op in package.ops}
+        return {op: surveyed[op].result() if (record := judged[op].result()).passed else record for op in package.ops}
 
 
 def _checked(name: str) -> str:

@@ -17,7 +17,7 @@ POINTS = 210
 def with_regions(package: Package, name: str, bench: Workbench) -> Selection:
     """A seeded op has no choice, and one that needs torch's numbers has no kernel."""
     selection = package.ops[name]
-    if selection.is_seeded or selection.needs_torchs_numbers:
+    if bench.settings.kind != "cuda" or selection.is_seeded or selection.needs_torchs_numbers:
         return selection
     contenders = [
         {"training": training, "route": route}
