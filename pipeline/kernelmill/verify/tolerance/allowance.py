@@ -26,15 +26,15 @@ from kernelmill.verify.tolerance.ties import FAR, Ties
 
 CLEAR_PASS = 0.3  # of the allowance; a correctly rounded half-precision result uses a sixth
 
-# How much is done: the oracle alone; torch's own run too; the first runs with roundings; a few of each kind; more
-# roundings; the noise that was put off; other decisions; enough to reject on.
+# How much is done: the oracle alone; torch's own run too; a run that rounds as torch does; two that round otherwise; a
+# few of each kind; more roundings, twice; the noise that was put off; other decisions; enough to reject on.
 # A run of a large case takes seconds, so the steps are small, and in 16 bits its noise is put off: that seldom decides.
-DEPTHS = ORACLE, TORCH, ROUNDED, FEW, MORE, NOISE, DECISIONS, THOROUGH = range(8)
+DEPTHS = ORACLE, TORCH, ROUNDED, DITHERED, FEW, MORE, MANY, NOISE, DECISIONS, THOROUGH = range(10)
 
 # The numbers of the runs that each depth adds.
 _NUDGES = {FEW: range(4), THOROUGH: range(4, 12)}  # a lone element shows under a sixteenth of its noise once in 10^15
 _LATE_NUDGES = {NOISE: _NUDGES[FEW], THOROUGH: _NUDGES[THOROUGH]}
-_ROUNDINGS = {ROUNDED: range(3), FEW: range(3, 4), MORE: range(4, 12), THOROUGH: range(12, 24)}
+_ROUNDINGS = {ROUNDED: [0], DITHERED: [1, 2], FEW: [3], MORE: range(4, 7), MANY: range(7, 12), THOROUGH: range(12, 24)}
 _ALTERNATIVES = {DECISIONS: 4, THOROUGH: 24}
 _TURNS = (1, 2, 4)  # so that the errors of two sums do not cancel in every run
 _EDGE_GAIN = 1 / 3  # that run is the worst that rounding can do, so it needs less margin than the others
@@ -82,8 +82,8 @@ class Allowance:
     @property
     def depths(self) -> list[int]:
         """Those that can add something here."""
-        idle = [*[ROUNDED, MORE] * (not self._rounds), *[DECISIONS] * (not self._decisions.are_open)]
-        idle += [NOISE] * (NOISE not in self._nudges)
+        idle = [ROUNDED, DITHERED, MORE, MANY] * (not self._rounds)
+        idle += [DECISIONS] * (not self._decisions.are_open) + [NOISE] * (NOISE not in self._nudges)
         return [depth for depth in DEPTHS if depth not in idle]
 
     def expectations(self, found: list[torch.Tensor], depth: int) -> list[Expectation]:
