@@ -92,6 +92,7 @@ def test_a_pretrained_model_gives_the_same_logits_and_a_wrong_kernel_fails_the_p
 def test_a_module_that_only_looks_like_an_op_is_left(library):
     script = """
     from transformers.models.llama.modeling_llama import LlamaRMSNorm
+    from transformers.models.t5.modeling_t5 import T5LayerNorm
 
     def norm(change):
         class RMSNorm(nn.Module):
@@ -110,6 +111,9 @@ def test_a_module_that_only_looks_like_an_op_is_left(library):
         Own(16),
         norm(lambda m, y: y * (1 + m.weight)),
         norm(lambda m, y: y * m.weight if y.shape[0] < 100 else y),
+        norm(lambda m, y: (y.clamp(-9, 9) if y.dtype in [torch.int8, torch.half] else y) * m.weight),
+        norm(lambda m, y: (y.float() if m.weight.dtype == torch.half else y) * m.weight),
+        norm(lambda m, y: (y.to(torch.int8) if m.weight.dtype == torch.half else y) * m.weight),
         norm(lambda m, y: y * m.weight.detach()),
         norm(lambda m, y: (y * m.weight).float()),
         norm(lambda m, y: (y * m.weight).clamp(-1, 1)),
@@ -118,13 +122,13 @@ def test_a_module_that_only_looks_like_an_op_is_left(library):
     ]
     report = winners.apply(nn.ModuleList(others))
     assert not report.replaced and len(report.left) == len(others), report
-    alike = [norm(lambda m, y: y * m.weight * m.gain), nn.RMSNorm(16), nn.LayerNorm(16, 1e-12)]
-    alike += [nn.GELU("tanh"), nn.Softmax(-1)]
+    alike = [norm(lambda m, y: (y.half() if y.dtype == torch.half else y) * m.weight * m.gain), T5LayerNorm(16)]
+    alike += [nn.RMSNorm(16), nn.LayerNorm(16, 1e-12), nn.GELU("tanh"), nn.Softmax(-1)]
     x = torch.randn(2, 3, 16) / 100
     wanted, state = [module(x) for module in alike], torch.get_rng_state()
     winners.apply(nn.ModuleList(alike))
     same([module(x) for module in alike], wanted)
-    assert ran() == {"rms_norm": 2, "layer_norm": 1, "gelu": 1, "softmax": 1} and state.equal(torch.get_rng_state())
+    assert ran() == {"rms_norm": 3, "layer_norm": 1, "gelu": 1, "softmax": 1} and state.equal(torch.get_rng_state())
     alike[0].gain = 2
     same(alike[0](x), 2 * wanted[0])
     """

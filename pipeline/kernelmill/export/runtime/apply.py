@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from kernelmill.export.runtime.gated import Gated, recognise_gated
 from kernelmill.export.runtime.leaves import Ops, recognise_leaf
 from kernelmill.export.runtime.loss import recognise_loss
-from kernelmill.export.runtime.probe import Unlike
 from kernelmill.export.runtime.rotary import recognise_rotary
 from kernelmill.export.runtime.swap import Swap, any_swap_of, swap_of
+from kernelmill.export.runtime.tracing import Unlike
 
 
 @dataclass(repr=False)

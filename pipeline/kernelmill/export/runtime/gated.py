@@ -18,8 +18,9 @@ from kernelmill.export.runtime.choice import on_new_mode
 from kernelmill.export.runtime.guards import are_modes_harmless
 from kernelmill.export.runtime.leaves import Ops
 from kernelmill.export.runtime.limits import TensorRule
-from kernelmill.export.runtime.probe import Probe, Settings, Unlike, agree, normal, rows, still_hold
+from kernelmill.export.runtime.probe import Probe, Settings, agree, normal, rows, still_hold
 from kernelmill.export.runtime.swap import Forward, Swap, has_plain_strides, is_unobserved, own_class
+from kernelmill.export.runtime.tracing import Unlike
 
 _NODES = 7  # the input, four calls, the product and the output
 _FEWEST_ROWS = 256  # with fewer, the weights are nearly all of the traffic

@@ -12,8 +12,9 @@ from torch import nn
 from kernelmill.export.runtime.autocast import Effect, autocast_dtype, effect_on
 from kernelmill.export.runtime.dispatch import Operator
 from kernelmill.export.runtime.limits import Interval, Limits, ScalarRule, TensorRule
-from kernelmill.export.runtime.probe import Probe, Settings, Unlike, agree, gives_same_dtypes, rows, still_hold
+from kernelmill.export.runtime.probe import Probe, Settings, agree, gives_same_dtypes, rows, still_hold
 from kernelmill.export.runtime.swap import Forward, Swap, has_plain_strides, own_class
+from kernelmill.export.runtime.tracing import Unlike
 
 _WIDTH = 24  # of the input, where no parameter tells it
 _MOST_TRIES = 64

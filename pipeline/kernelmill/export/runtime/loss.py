@@ -18,8 +18,9 @@ from torch import nn
 from kernelmill.export.runtime.autocast import autocast_dtype
 from kernelmill.export.runtime.leaves import Ops
 from kernelmill.export.runtime.logits import LazyLogits
-from kernelmill.export.runtime.probe import Unlike, agree, normal
+from kernelmill.export.runtime.probe import agree, normal
 from kernelmill.export.runtime.swap import Forward, Swap, is_unobserved, own_class, swap_of
+from kernelmill.export.runtime.tracing import Unlike
 
 _OP = "linear_cross_entropy"
 _IGNORED = -100

@@ -4,16 +4,16 @@ import contextlib
 import copy
 import functools
 import types
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from kernelmill.export.runtime.arguments import is_float, listed
 from kernelmill.export.runtime.swap import own_class
+from kernelmill.export.runtime.tracing import Unlike, any_input, trace
 
 Settings = tuple[tuple[str, Any], ...]  # attributes with their values
 
@@ -22,15 +22,6 @@ _VALUES, _GRADIENTS = 2e-5, 1e-3  # as shares of a row's largest
 _PLAIN = (bool, int, float, str, type(None))
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, type)
 _ANY_MODULES = frozenset(dir(nn.Module())) - {"training"}
-
-
-class Unlike(Exception):
-    """A module cannot be shown to compute an op. The message says why."""
-
-
-class _OneLevel(fx.Tracer):
-    def is_leaf_module(self, *_: Any) -> bool:
-        return True
 
 
 class _Child(nn.Module):
@@ -74,7 +65,7 @@ class Probe:
         read.clear()  # of all that the tracer has looked at
         self._copy._modules.update(dict.fromkeys(module._modules, lambda x, *_, **__: x))
         with contextlib.suppress(Exception):
-            self._forward(self._copy, fx.Proxy(fx.Graph().placeholder("x")))
+            self._forward(self._copy, any_input())
         self.settings: Settings = tuple((name, _comparable(getattr(module, name, None))) for name in sorted(read))
         if vars(self._copy).keys() != before.keys() or any(vars(self._copy)[n] is not v for n, v in before.items()):
             raise Unlike("its forward changes its attributes")
@@ -91,17 +82,6 @@ class Probe:
     def _set(self, members: Any) -> None:
         for name, member in zip(self.members, members, strict=True):
             (self._copy._parameters if name in self._copy._parameters else self._copy._buffers)[name] = member
-
-
-def trace(root: nn.Module | Callable[..., Any]) -> fx.Graph:
-    """Values could not show what it does on a branch that they do not take."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return _OneLevel().trace(root)
-    except Unlike:
-        raise
-    except Exception:
-        raise Unlike("its forward branches on its input, or cannot be traced") from None
 
 
 def still_hold(settings: Settings, module: nn.Module) -> bool:
@@ -139,8 +119,9 @@ def agree(one: Callable[..., Any], other: Callable[..., Any], inputs: Sequence[t
     """In values, gradients and dtypes, and with the inputs left as they were."""
     try:
         ours, theirs = (_results(function, inputs) for function in (one, other))
-        if not gives_same_dtypes(one, other, [each.bfloat16() if is_float(each) else each for each in inputs]):
-            return False
+        for half in torch.bfloat16, torch.float16:
+            if not gives_same_dtypes(one, other, [each.to(half) if is_float(each) else each for each in inputs]):
+                return False
         return all(
             all(_close(a, b, share) for a, b in zip(own, those, strict=True))
             for own, those, share in zip(ours, theirs, (_VALUES, _GRADIENTS), strict=True)

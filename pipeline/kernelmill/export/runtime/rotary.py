@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from kernelmill.export.runtime.leaves import Ops
-from kernelmill.export.runtime.probe import Unlike, agree, normal, trace
+from kernelmill.export.runtime.probe import agree, normal
 from kernelmill.export.runtime.swap import Forward, Swap, has_plain_strides
+from kernelmill.export.runtime.tracing import Unlike, trace
 
 _OP = "rotary"
 
