@@ -3,13 +3,9 @@
 from export.made_up import run_without_kernelmill
 
 START = """
-    import copy, io, pytest, torch, transformers, types, winners, torch.nn.functional as F
+    import copy, io, pytest, torch, transformers, winners, torch.nn.functional as F
     from torch import nn
     torch.manual_seed(0)
-    # Torch has these only for a GPU.
-    torch.cuda.get_device_properties = lambda _: types.SimpleNamespace(multi_processor_count=2)
-    aten = torch.library.Library("aten", "IMPL")
-    aten.impl("mm.dtype_out", lambda a, b, dtype, out: out.copy_(a.to(dtype) @ b.to(dtype)), "CPU")
     winners.use("kernels")
     SIZES = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=1, num_attention_heads=2, vocab_size=40)
     words = torch.randint(3, 40, (2, 3))
@@ -315,6 +311,7 @@ def test_what_changes_after_apply_counts_and_apply_itself_changes_nothing(librar
 
     # Autocast on a GPU computes a power in float32, and so the rest of this module.
     gelu = transformers.activations.NewGELUActivation()
+    aten = torch.library.Library("aten", "IMPL")
     aten.impl("pow.Tensor_Scalar", lambda x, n: x.float() ** torch.tensor(n), "AutocastCPU")
     with torch.autocast("cpu", torch.float16):
         wanted, report = gelu(x.half()), winners.apply(gelu)

@@ -6,10 +6,7 @@ from support import CHECKOUT
 
 def test_the_example_follows_torchs_logits_over_a_pages_end_and_notices_a_wrong_op(library):
     script = f"""
-    import pytest, runpy, torch, transformers, types, winners
-    # Triton's own interpreter has no GPU to ask, and no early launch.
-    torch.cuda.get_device_properties = lambda _: types.SimpleNamespace(multi_processor_count=2)
-    torch.cuda.get_device_capability = lambda _: (8, 0)
+    import pytest, runpy, torch, transformers, winners
     winners.use("kernels")
     example = runpy.run_path({str(CHECKOUT / "examples/decode.py")!r})
     sizes = dict(hidden_size=32, intermediate_size=48, num_attention_heads=2, num_key_value_heads=1, head_dim=64)

@@ -9,8 +9,6 @@ START = """
     import pytest, torch, types, winners, torch.nn.functional as F
     device = sys.argv[1]
     torch.manual_seed(0)
-    if device == "cpu":
-        torch.cuda.get_device_properties = lambda _: types.SimpleNamespace(multi_processor_count=2, major=9, minor=0)
     winners.use("kernels")
 
     def normal(*shape, dtype=torch.float32):
@@ -240,8 +238,6 @@ def test_a_known_call_with_gradients_skips_both_launchers_and_every_change_is_no
     gc.collect()
     assert y() is None
 
-    if device == "cpu":  # Triton's own interpreter has no early launches
-        torch.cuda.get_device_capability = lambda _: (8, 0)
     add_rms_norm = lambda x, residual, weight, eps: (rms_norm(x + residual, weight, eps), x + residual)
     for loss in (lambda y: (y[0] * y[1]).sum()), (lambda y: y[1].sin().sum()):
         trains(winners.add_rms_norm, add_rms_norm, x, trained(2, 3, 16), weight, 1e-3, loss=loss)

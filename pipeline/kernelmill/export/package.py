@@ -122,9 +122,10 @@ class Package:
         sources = [
             *sorted((_HERE / "runtime").glob("*.py")),
             *(PACKAGE / "spec" / f"{name}.py" for name in ("binding", "expression")),
+            PACKAGE / "execution/devices/interpreter/gpu_only.py",
         ]
         texts = {f"_runtime/{path.name}": path.read_bytes() for path in sources}
-        for home in b"kernelmill.export.runtime", b"kernelmill.spec":
+        for home in b"kernelmill.export.runtime", b"kernelmill.spec", b"kernelmill.execution.devices.interpreter":
             texts = {path: text.replace(b"from %s." % home, b"from .") for path, text in texts.items()}
         return texts
 

@@ -34,8 +34,8 @@ _ROUNDS = 200  # for a failure that depends on chance
 _INTERPRETER = [
     f"execution/devices/interpreter/{name}"
     for name in (
-        "accesses", "conflicts", "custom_ops", "language", "masks", "memory", "numerics", "ordering", "overlap",
-        "races", "stand_in", "waits",
+        "accesses", "conflicts", "custom_ops", "gpu_only", "language", "masks", "memory", "numerics", "ordering",
+        "overlap", "races", "stand_in", "waits",
     )
 ]  # fmt: skip
 _BRIDGES = (

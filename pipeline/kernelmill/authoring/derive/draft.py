@@ -193,7 +193,7 @@ class Draft:
         if not all(map(agree, *results)):
             raise UsageError(
                 "two calls with the same inputs give different results. A random op needs a spec with a `check`; "
-                "a model with dropout can be imported with --eval"
+                "a model with dropout can be put in eval mode, as `import --eval` does"
             )
         if changed := [name for name, tensor in call.tensors.items() if not agree(tensor, copies[name])]:
             self.extras["mutates"] = changed

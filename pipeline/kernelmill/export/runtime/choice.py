@@ -31,6 +31,10 @@ def use(mode: Mode) -> None:
     if mode not in get_args(Mode):
         raise ValueError(f"{mode!r} is not one of {', '.join(get_args(Mode))}")
     _mode = mode
+    if mode == "kernels" and not torch.cuda.is_available():
+        from kernelmill.export.runtime.on_cpu import answer_for_cpu
+
+        answer_for_cpu()
     for forget in on_new_mode:
         forget()
 

@@ -15,6 +15,7 @@ from triton.runtime.interpreter import GridExecutor, InterpretedFunction
 from kernelmill.errors import KernelFault, OutOfTime
 from kernelmill.execution.devices.base import Budget, Condition, Device, Tensors
 from kernelmill.execution.devices.interpreter import (
+    gpu_only,
     language,
     masks,
     memory,
@@ -60,7 +61,7 @@ class InterpreterDevice(Device):
 
     identity = "cpu"
     model = "Triton's interpreter"
-    capability = stand_in.CAPABILITY
+    capability = gpu_only.CAPABILITY
     budget = Budget(elements=2**18 + 2**12, volume=2**23, rows=130)
 
     def platform(self) -> Platform:

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
-from kernelmill.execution.devices.interpreter import stand_in
+from kernelmill.execution.devices.interpreter import gpu_only, stand_in
 from kernelmill.execution.devices.patching import Hook, around
 from kernelmill.records.measurement import Chip, CompiledKernel
 
@@ -52,7 +52,7 @@ class _NoMatmuls(TorchDispatchMode):
 class Compiler:
     """Takes over Triton's launches for the rest of the process, which must not be an interpreting one."""
 
-    def __init__(self, capability: int = stand_in.CAPABILITY, chip: Chip | None = None) -> None:
+    def __init__(self, capability: int = gpu_only.CAPABILITY, chip: Chip | None = None) -> None:
         self._launches: list[Launch] = []
         stand_in.install(capability)
         if chip:
@@ -61,7 +61,7 @@ class Compiler:
         @around(JITFunction, "run")
         def _compile_only(original: Hook, function: Any, /, *args: Any, **kwargs: Any) -> Any:
             kernel = original(function, *args, **{**kwargs, "warmup": True})
-            if kernel.metadata.shared > (room := chip.shared_bytes if chip else stand_in.SHARED_BYTES):
+            if kernel.metadata.shared > (room := chip.shared_bytes if chip else gpu_only.SHARED_BYTES):
                 raise OutOfResources(kernel.metadata.shared, room, "shared memory")
             if (columns := getattr(kernel.metadata, "tmem_size", None) or 0) > _TENSOR_MEMORY:
                 raise OutOfResources(columns, _TENSOR_MEMORY, "tensor memory")

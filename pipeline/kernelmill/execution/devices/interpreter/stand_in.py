@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import itertools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -15,24 +14,9 @@ from torch.utils._device import DeviceContext
 from triton.backends.compiler import GPUTarget
 
 from kernelmill.execution.devices.interpreter.custom_ops import bridge_callbacks
+from kernelmill.execution.devices.interpreter.gpu_only import CAPABILITY, PROPERTIES, add_wide_matmuls
 from kernelmill.execution.devices.patching import around
 
-CAPABILITY = 90
-SHARED_BYTES = 232448
-
-_PROPERTIES = SimpleNamespace(
-    name="stand-in for sm_90",
-    major=CAPABILITY // 10,
-    minor=CAPABILITY % 10,
-    multi_processor_count=132,
-    max_threads_per_multi_processor=2048,
-    regs_per_multiprocessor=65536,
-    shared_memory_per_block_optin=SHARED_BYTES,
-    shared_memory_per_multiprocessor=SHARED_BYTES + 1024,
-    total_memory=80 * 2**30,
-    L2_cache_size=50 * 2**20,
-    warp_size=32,
-)
 _GPU = torch.device("cuda", 0)
 _ATTRIBUTES: dict[Any, Any] = {
     vars(torch._C.TensorBase)["device"].__get__: _GPU,
@@ -48,7 +32,7 @@ _ONLY_FOR_LAUNCHERS: dict[Any, dict[str, Any]] = {
         "is_bf16_supported": True,
         "is_current_stream_capturing": False,
         "is_initialized": True,
-        "mem_get_info": (_PROPERTIES.total_memory, _PROPERTIES.total_memory),
+        "mem_get_info": (PROPERTIES.total_memory, PROPERTIES.total_memory),
     },
     torch.accelerator: {
         "current_accelerator": torch.device("cuda"),
@@ -70,10 +54,10 @@ class _Driver:
 
     utils = SimpleNamespace(
         get_device_properties=lambda _: {
-            "max_shared_mem": _PROPERTIES.shared_memory_per_block_optin,
-            "max_num_regs": _PROPERTIES.regs_per_multiprocessor,
-            "multiprocessor_count": _PROPERTIES.multi_processor_count,
-            "warpSize": _PROPERTIES.warp_size,
+            "max_shared_mem": PROPERTIES.shared_memory_per_block_optin,
+            "max_num_regs": PROPERTIES.regs_per_multiprocessor,
+            "multiprocessor_count": PROPERTIES.multi_processor_count,
+            "warpSize": PROPERTIES.warp_size,
         }
     )
 
@@ -82,7 +66,7 @@ class _Driver:
 
     def get_current_target(self) -> Any:
         return GPUTarget(
-            "cuda" if isinstance(self._architecture, int) else "hip", self._architecture, _PROPERTIES.warp_size
+            "cuda" if isinstance(self._architecture, int) else "hip", self._architecture, PROPERTIES.warp_size
         )
 
     def get_current_device(self) -> int:
@@ -145,9 +129,9 @@ def install(capability: int = CAPABILITY) -> None:
     triton.runtime.driver.set_active(_Driver(capability))
     answers = {
         "current_device": 0,
-        "get_device_capability": (_PROPERTIES.major, _PROPERTIES.minor),
-        "get_device_name": _PROPERTIES.name,
-        "get_device_properties": _PROPERTIES,
+        "get_device_capability": (PROPERTIES.major, PROPERTIES.minor),
+        "get_device_name": PROPERTIES.name,
+        "get_device_properties": PROPERTIES,
         "is_available": True,
         "set_device": None,
         "synchronize": None,
@@ -164,25 +148,9 @@ def install(capability: int = CAPABILITY) -> None:
     for name in "Stream", "stream", "current_stream", "CUDAGraph":
         setattr(torch.cuda, name, functools.partial(_refuse, name))
     around(DeviceContext, "__init__")(lambda original, mode, device: original(mode, _on_cpu(device)))  # it acts last
-    _add_wide_matmuls()
+    add_wide_matmuls()
     bridge_callbacks(_CpuForCuda)
     _CpuForCuda().__enter__()
-
-
-@functools.cache
-def _add_wide_matmuls() -> torch.library.Library:
-    """`torch.mm(a, b, out_dtype=torch.float32)` and its like, which torch has only for a GPU."""
-    library = torch.library.Library("aten", "IMPL")
-
-    def matmul(name: str, *args: Any, out: torch.Tensor | None = None, **factors: Any) -> Any:
-        *operands, dtype = args
-        result = getattr(torch, name)(*(operand.to(dtype) for operand in operands), **factors)
-        return result if out is None else out.resize_(result.shape).copy_(result)
-
-    for name, overload in itertools.product(("mm", "addmm", "bmm", "baddbmm"), ("dtype", "dtype_out")):
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}.{overload}", "CPU"):
-            library.impl(f"{name}.{overload}", functools.partial(matmul, name), "CPU")
-    return library
 
 
 def become(target: str, processors: int, shared_bytes: int, threads: int, warp_size: int, **_: Any) -> None:
@@ -190,7 +158,7 @@ def become(target: str, processors: int, shared_bytes: int, threads: int, warp_s
     is_nvidia = target.startswith("sm_")
     capability = int(target.removeprefix("sm_") if is_nvidia else target.removeprefix("gfx")[:-1])
     triton.runtime.driver.set_active(_Driver(capability if is_nvidia else target))
-    vars(_PROPERTIES).update(
+    vars(PROPERTIES).update(
         name=f"stand-in for {target}",
         major=capability // 10,
         minor=capability % 10,

@@ -1,0 +1,27 @@
+"""Lets a launcher that asks about its GPU run on CPU tensors, under Triton's interpreter."""
+
+import functools
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from kernelmill.execution.devices.interpreter.gpu_only import PROPERTIES, add_wide_matmuls
+
+# The interpreter runs programs one by one, and lacks the instructions of sm_90.
+_PROPERTIES = SimpleNamespace(
+    **vars(PROPERTIES) | {"name": "stand-in for sm_80", "major": 8, "multi_processor_count": 2}
+)
+
+
+@functools.cache
+def answer_for_cpu() -> None:
+    """It changes only calls that torch would refuse."""
+    add_wide_matmuls()
+    for name, answer in ("get_device_properties", _PROPERTIES), ("get_device_capability", (8, 0)):
+        setattr(torch.cuda, name, _answering(getattr(torch.cuda, name), answer))
+
+
+def _answering(ask: Callable[[Any], Any], answer: Any) -> Callable[[Any], Any]:
+    return functools.wraps(ask)(lambda device=None: answer if str(device) == "cpu" else ask(device))
