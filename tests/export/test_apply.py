@@ -57,9 +57,9 @@ def test_each_family_gets_its_ops_and_keeps_its_results(library):
 
     vit = transformers.ViTModel(transformers.ViTConfig(**SIZES, image_size=8, patch_size=4)).eval()
     assert set(winners.apply(vit).replaced.values()) == {"gelu", "layer_norm"}
-    winners.use("fastest")
     proof = winners.prove(made("Llama").bfloat16(), words, labels=words)
-    assert proof.passed and set(proof.errors) == {"loss", "logits", "gradients"} and proof.errors["logits"][0] > 1e-3
+    assert proof.passed and proof.kernel_calls
+    assert set(proof.errors) == {"loss", "logits", "gradients"} and proof.errors["logits"][0] > 1e-3
     """
     run(library, script)
 

@@ -58,6 +58,7 @@ def test_the_calls_of_llama_gpt2_and_bert_run_kernels(library, device):
     served(winners.rms_norm, rms_norm, x, weight, 1e-5).sum().backward()
     torch.testing.assert_close(weight.grad, rms_norm(x, torch.ones_like(weight), 1e-5).sum((0, 1)))
     served(winners.gelu, F.gelu, x)
+    served(winners.matmul, torch.matmul, *normal(2, 16, 16, dtype=torch.bfloat16))
     served(winners.softmax, torch.softmax, normal(2, 2, 3, 5), 3)
     served(winners.swiglu, lambda gate, up: F.silu(gate) * up, *x.chunk(2, -1))
     served(winners.vector_add, torch.add, x, x)

@@ -4,6 +4,7 @@ import ast
 import base64
 import hashlib
 import json
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -27,6 +28,13 @@ from kernelmill.spec.model import REFERENCE_FILE, Spec
 from kernelmill.templating import templates_in
 
 _HERE = Path(__file__).parent
+_BORROWED = (  # beside runtime/, in one folder
+    "spec/binding",
+    "spec/expression",
+    "execution/devices/patching",
+    *(f"execution/devices/interpreter/{name}" for name in ("gpu_only", "language", "masks", "numerics")),
+)
+_OWN_IMPORT = re.compile(rb"from kernelmill[.\w]*\.(?:interpreter\b|(\w+))(?= import)")
 _OWN_NAMES = ("apply", "explain", "prove", "stats", "use")
 _INTERPRETED = "sm_90"  # what versions are compiled for where there is no GPU
 
@@ -119,15 +127,8 @@ class Package:
         return parameters_of(self.ops[op].results.plan.spec, self.ops[op].behaviour.defaults)
 
     def _runtime(self) -> Files:
-        sources = [
-            *sorted((_HERE / "runtime").glob("*.py")),
-            *(PACKAGE / "spec" / f"{name}.py" for name in ("binding", "expression")),
-            PACKAGE / "execution/devices/interpreter/gpu_only.py",
-        ]
-        texts = {f"_runtime/{path.name}": path.read_bytes() for path in sources}
-        for home in b"kernelmill.export.runtime", b"kernelmill.spec", b"kernelmill.execution.devices.interpreter":
-            texts = {path: text.replace(b"from %s." % home, b"from .") for path, text in texts.items()}
-        return texts
+        sources = [*sorted((_HERE / "runtime").glob("*.py")), *(PACKAGE / f"{name}.py" for name in _BORROWED)]
+        return {f"_runtime/{path.name}": _OWN_IMPORT.sub(rb"from .\1", path.read_bytes()) for path in sources}
 
     def _op_files(self, op: str) -> Files:
         selection, function = self.ops[op], self.functions[op]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -31,10 +32,10 @@ def use(mode: Mode) -> None:
     if mode not in get_args(Mode):
         raise ValueError(f"{mode!r} is not one of {', '.join(get_args(Mode))}")
     _mode = mode
-    if mode == "kernels" and not torch.cuda.is_available():
-        from kernelmill.export.runtime.on_cpu import answer_for_cpu
+    if mode == "kernels" and os.environ.get("TRITON_INTERPRET") == "1" and not torch.cuda.is_available():
+        from kernelmill.export.runtime.on_cpu import prepare_interpreter
 
-        answer_for_cpu()
+        prepare_interpreter()
     for forget in on_new_mode:
         forget()
 
