@@ -28,6 +28,9 @@ LAST_K = "at = x.shape[1] - 1 - x.float().flip(-1).sort(dim=-1, descending=True,
 TWICE = "v = x.topk(4).values; at = (x[:, None] == v[..., None]).byte().argmax(-1)"
 GROUPS = "g = s.unflatten(1, (4, -1)); best = g.amax(-1)"
 IN_GROUPS = "s = g.masked_fill(torch.ones_like(best).scatter(1, kept, 0).bool()[..., None], -1).flatten(1)"
+STATISTIC = {"shape": ["N"], "dtype": "float32", "layout": "contiguous"}
+BATCH_NORM = "y = x.float(); mean.lerp_(y.mean(0), 0.1)"
+NORMED = "((y - y.mean(0)) * (y.var(0, correction=0) + 1e-5).rsqrt()).to(x.dtype)"
 FP8 = ".to(torch.float8_e4m3fn)"
 
 # Each op: its spec, its reference, answers that are right, and wrong ones with a word of their reason.
@@ -45,6 +48,13 @@ OPS = {
         ["(1 - torch.tensor(beta)) * x"],
         {"(1 - torch.tensor(beta)) * x * 1.0001": "off"},
     ),
+    "a running mean with its own beta": (
+        {"inputs": X, "dtypes": ["float32"]},
+        "(1 - 0.999) * x",
+        ["(1 - torch.tensor(0.999)) * x"],
+        {"(1 - torch.tensor(0.999)) * x * 1.0001": "off"},
+    ),
+    "a literal": ({"inputs": X, "dtypes": ["float32"]}, "0.001 * x", [], {"(1 - torch.tensor(0.999)) * x": "off"}),
     "nan_to_num": ({"inputs": X}, "x.nan_to_num()", ["x.where(x == x, 0)"], {"x + 0": "with one NaN"}),
     "a length": (
         POOLED,
@@ -180,6 +190,31 @@ OPS = {
         "F.softplus(x)",
         [],
         {"x.float().exp().log1p().to(x.dtype)": "", "x.where(x > 20, (x.float().exp() + 1).log().to(x.dtype))": ""},
+    ),
+    "an exponential that overflows float64": (
+        {"inputs": X, "dtypes": ["float32"]},
+        "x.exp().log1p() + x.exp() * (x < 0)",
+        ["F.softplus(x) + x.exp().where(x < 0, 0)"],
+        {"F.softplus(x)": "values off"},
+    ),
+    "an exponential": ({"inputs": X}, "x.exp()", [], {"x.exp().where((x < 710) | x.isnan(), 0)": "expected inf"}),
+    "a matmul that is spelt out": (
+        {"inputs": X | {"w": {"shape": ["N", 4]}}, "dtypes": ["bfloat16"]},
+        "(x.float().sin()[..., None] * w.float()).sum(1)",
+        ["x.float().sin().bfloat16().float() @ w.float()"],
+        {"(x.float().sin() @ w.float()) * 1.03": ""},
+    ),
+    "a sum of products that is no matmul": (
+        {"inputs": X, "dtypes": ["bfloat16"]},
+        "(x.float().sin() * x.float()).sum(1)",
+        [],
+        {"(x.float().sin().bfloat16().float() * x.float()).sum(1)": "off"},
+    ),
+    "batch norm": (
+        {"inputs": X | {"mean": STATISTIC, "var": STATISTIC}, "axes": {"M": {"min": 2}}, "mutates": ["mean", "var"]},
+        "F.batch_norm(x, mean, var, training=True)",
+        [f"{BATCH_NORM}; var.lerp_(y.var(0), 0.1); {NORMED}"],
+        {f"{BATCH_NORM}; var.lerp_(y.var(0, correction=0), 0.1); {NORMED}": "var", f"{BATCH_NORM}; {NORMED}": "var"},
     ),
     "an optional bias": (
         {"inputs": X | {"b": {"shape": ["N"], "optional": True}, "by": {"float": [1e-6, 1]}}},

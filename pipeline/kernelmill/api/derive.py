@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelmill.api.axes import Axis, Change, find_axes
 from kernelmill.authoring.derive.calls import is_index
@@ -15,6 +16,7 @@ from kernelmill.authoring.derive.integers import Sample, integer_values
 from kernelmill.errors import UsageError
 from kernelmill.spec.expression import evaluate
 from kernelmill.verify.behaviour import Draws
+from kernelmill.verify.oracle.operators import BATCH_NORMS, Call, tensors_in
 
 Inputs = dict[str, Any]
 
@@ -22,6 +24,16 @@ _TRIED_SIZE = 16  # along each axis, for a call that needs values
 _MOST_ELEMENTS = 2**28  # so that a strided layout of them spans less than 2^31
 _FAR_INTEGERS = -3, 2**24
 _WIDEST, _WIDE_ROW = 2**15 + 1, 2**12 + 1  # just past the blocks that kernels often take a row in
+
+
+class _CountingUpdates(TorchDispatchMode):
+    """Torch does not count a batch norm's change of its running statistics."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = Call(func, list(args), kwargs or {})
+        if call.name in BATCH_NORMS and call.get("training"):
+            torch.autograd.graph.increment_version(tensors_in([call.get("running_mean"), call.get("running_var")]))
+        return call()
 
 
 class _NoPointers(TorchFunctionMode):
@@ -110,7 +122,7 @@ class Derivation:
             inputs, draws = self._resized({}, self._device), Draws()
             before = {name: inputs[name]._version for name in self.tensors}
             try:
-                with draws, _NoPointers():
+                with draws, _NoPointers(), _CountingUpdates():
                     result = self._reference(inputs)
             except UsageError:
                 raise

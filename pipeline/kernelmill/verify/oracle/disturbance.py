@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from kernelmill.verify.oracle.operators import Call, tensors_in
@@ -13,6 +14,8 @@ _TF32_BITS = ~(2**42 - 1)  # of a float64; tensor cores cut the others off
 _FP8_CORES = 2.0**-10.5  # what Hopper's 13-bit running sum loses, as a share of the root of its terms' squares
 _SAMPLE = 4096
 _SOFTMAXES = ("_softmax", "_safe_softmax")
+_EXPONENTIALS, _FAR = ("cosh", "exp", "exp2", "expm1", "sinh"), 1e100  # its square is finite too
+_LEAST_COMPLEMENT = 2.0**-17  # of a beta of 0.99999
 _NORMS = ("native_layer_norm", "native_group_norm")
 _MEANS = {"mean": 0} | dict.fromkeys([*_NORMS, "std_mean", "var_mean"], 1)  # the mean's place among the results
 _SCORE_ERROR, _LARGEST_EXPONENT = 2.0**-20, 80  # 16 roundings of a score of 10^7 multiply its weight by 14,000
@@ -42,6 +45,8 @@ class Disturbance:
     With `apart` a matmul's operands do not, as when a kernel has scaled each of their rows in its own way.
     With `on_edge` a tensor's typical value becomes a tie, so that values near it are rounded by their side of it.
     With `flushes`, a step's result that is too small for a normal float32 becomes 0, as from a GPU's exponential.
+    With `saturates`, an exponential stays finite even where it overflows float64.
+    With `complements`, a constant that Python has computed as `1 - beta` comes from a float32 beta.
     With `reciprocals`, a division by a constant is a product with its rounded reciprocal, which errs one way for all.
     With `chains`, long sums are off by the roundings that do not average out. The sign turns after so many sums.
     """
@@ -54,6 +59,8 @@ class Disturbance:
     apart: bool = False
     on_edge: bool = False
     flushes: bool = False
+    saturates: bool = False
+    complements: bool = False
     reciprocals: bool = False
     chains: int = 0
     row_sums: Sequence[torch.Tensor] = ()  # the oracle's
@@ -101,6 +108,10 @@ class Disturbance:
         if self.chains and call.role in ("matmul", "sum"):
             self._sums += 1
             return as_chain(call, (-1) ** (self._sums // self.chains), is_cut=self.hardware.uses_tensor_cores)
+        if self.saturates and call.name in _EXPONENTIALS:
+            return result if (result := call()).is_complex() else result.clamp_(-_FAR, _FAR)
+        if self.complements:
+            return call.with_each(_from_narrow_beta)()
         if not (self.noise or is_on_fp8_cores):
             return _flushed(call()) if self.flushes else _by_reciprocal(call) if self.reciprocals else call()
         extra = _extra_sizes(call) if self.noise else []
@@ -173,6 +184,13 @@ def _to_a_tie(held: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The factor that puts their median size halfway between a power of two and the next value of the dtype."""
     mantissa, _ = finite_sizes(held.flatten()[:: held.numel() // _SAMPLE + 1]).median().frexp()
     return ((1 + torch.finfo(dtype).eps / 2) / (2 * mantissa)).nan_to_num(posinf=1.0)
+
+
+def _from_narrow_beta(value: object) -> object:
+    """The low bits of such a difference are 0, which those of a literal such as 0.001 are not."""
+    if type(value) is float and _LEAST_COMPLEMENT < abs(value) < 0.5 and 1 - (beta := 1 - abs(value)) == abs(value):
+        return math.copysign(1 - float(np.float32(beta)), value)
+    return value
 
 
 def _flushed(result: object) -> object:

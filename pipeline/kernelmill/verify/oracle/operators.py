@@ -41,6 +41,8 @@ RUNNING_SUMS = {
     "_embedding_bag", "_embedding_bag_forward_only", "cumsum", "embedding_dense_backward", "index_add", "index_reduce",
     "scatter_add", "scatter_reduce", "index_put",
 }  # fmt: skip
+# These update the running statistics, although their schemas do not say so.
+BATCH_NORMS = {"cudnn_batch_norm", "miopen_batch_norm", "native_batch_norm"}
 SCATTERS = {"index_copy", "index_put", "scatter"}
 FP8_MATMULS = {"_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"}
 
@@ -70,7 +72,7 @@ class Call:
 
     @property
     def steps(self) -> Callable[..., Any] | None:
-        """The same in simpler operators, if it is a fused backward one: its sums, jumps and differences then show."""
+        """A fused backward operator or a batch norm in simpler ones, so that its sums, jumps and writes show."""
         return _steps_of(self.func)
 
     def get(self, name: str) -> Any:
@@ -124,7 +126,7 @@ def _written_by(func: Any) -> list[str]:
 
 @functools.cache
 def _steps_of(func: Any) -> Callable[..., Any] | None:
-    if "backward" in _name_of(func) and _name_of(func) not in _ROLES:
+    if ("backward" in _name_of(func) and _name_of(func) not in _ROLES) or _name_of(func) in BATCH_NORMS:
         return decomposition_table.get(func)
     return None
 

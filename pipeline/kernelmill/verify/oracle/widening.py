@@ -5,6 +5,7 @@ would round. A cast to an integer or to float8 is carried out, since it is what 
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from kernelmill.verify.oracle.contractions import Contractions
 from kernelmill.verify.oracle.decisions import Decisions
 from kernelmill.verify.oracle.disturbance import Disturbance
 from kernelmill.verify.oracle.guards import guard
@@ -90,6 +92,7 @@ class Widening(TorchDispatchMode):
         self.facts = Facts()
         self._constants: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._is_in_steps = False
+        self._contractions = Contractions()
 
     def widened(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         """An input, as the reference is to get it."""
@@ -141,10 +144,28 @@ class Widening(TorchDispatchMode):
         if call.name == "copy" and call.args[0].dtype != call.args[1].dtype:
             cast = {"dtype": call.args[0].dtype}
             call.args[1] = self.__torch_dispatch__(torch.ops.aten._to_copy.default, types, call.args[1:2], cast)
+        if factors := self._contractions.factors_of(call):
+            call.args[0] = self._as_in_a_matmul(call.args[0], factors)
         dtype, written = _dtype_of(call), call.written()
         result = self._run(call, dtype, written)
         given = {id(self.held(tensor)): tensor for tensor in written}
-        return map_leaves(lambda value: self._shown(value, dtype, given), result)
+        self._contractions.note(call, shown := map_leaves(lambda value: self._shown(value, dtype, given), result))
+        return shown
+
+    def _as_in_a_matmul(self, product: torch.Tensor, factors: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Made again, of factors that are rounded for the tensor cores."""
+        if not all(isinstance(factor, Wide) for factor in factors):
+            return product
+        computed = [_is_computed(self.held(factor)) for factor in factors]
+        self.facts.may_round |= any(computed)
+        if not (any(computed) and self.disturbance.gain):
+            return product
+        left, right = (
+            self.disturbance.operand(self.held(factor), factor.dtype, is_computed=own, is_matmul=True, is_exact=True)
+            for factor, own in zip(factors, computed, strict=True)
+        )
+        _mark_computed(held := left * right)
+        return Wide(held, product.dtype)
 
     def _run(self, call: Call, dtype: torch.dtype, written: list[torch.Tensor]) -> Any:
         role = call.role

@@ -142,6 +142,7 @@ class Allowance:
             self._depth += 1
             if self._depth == TORCH:
                 self._add_torchs()
+                self._add_saturated()
             self._add_noise(self._nudges.get(self._depth, ()))
             self._add_roundings(_ROUNDINGS.get(self._depth, ()) if self._rounds else ())
             if self._depth == THOROUGH:
@@ -165,10 +166,15 @@ class Allowance:
         """A kernel gets a Python float as float32. Then `1 - beta` is off by 1e-5 of itself for a beta of 0.999."""
         floats = {name: value for name, value in self._inputs.items() if type(value) is float}
         narrow = dict(zip(floats, torch.tensor([*floats.values()], dtype=torch.float32).tolist(), strict=True))
-        if narrow != floats:
-            results = self._run(Disturbance(), self._decisions.repeated(), narrow)
-            for spread, result in zip(self._spreads, results, strict=False):
-                spread.add_exact(result)
+        results = self._run(Disturbance(complements=True), self._decisions.repeated(), narrow)
+        for spread, result in zip(self._spreads, results, strict=False):
+            spread.add_exact(result)
+
+    def _add_saturated(self) -> None:
+        """Even float64 cannot hold exp(1000). A NaN that comes of that, as when it is masked, is no truth."""
+        if any(any_set(*([~truth.isfinite().all()] for truth in self.truths))):
+            for spread, result in zip(self._spreads, self._repeat(Disturbance(saturates=True), 0), strict=False):
+                spread.add_saturated(result)
 
     def _add_torchs(self) -> None:
         with contextlib.suppress(SpecError):  # it may refuse a chunk

@@ -88,7 +88,12 @@ class Spread:
         if self._dtype.is_floating_point and not is_large_and_finite(result):
             lost = ~result.double().isfinite() & self._truth.isfinite()
             lost |= result.double().isnan() & self._truth.isinf()
-            self._free = lost if self._free is None else self._free | lost
+            self._set_free(lost)
+
+    def add_saturated(self, result: torch.Tensor) -> None:
+        """Where the oracle has lost a result that the dtype could hold, it cannot say what is right."""
+        if self._dtype.is_floating_point:
+            self._set_free(~self._truth.isfinite() & (result.double().abs() <= torch.finfo(self._dtype).max))
 
     def expectation(self) -> Expectation:
         spread = self._nothing if self._narrow is self._nothing else self._narrow.maximum(_typical(self._narrow))
@@ -96,6 +101,9 @@ class Spread:
         in_row, in_all = (max(count, 1) ** -0.5 for count in (math.prod(self._truth.shape[-1:]), self._truth.numel()))
         shares = self._shared_in_row.clamp(min=in_row), self._shared_in_all.clamp(min=in_all)
         return Expectation(self._truth, self._noise, self._rounding, spread, *shares, free=self._free)
+
+    def _set_free(self, places: torch.Tensor) -> None:
+        self._free = places if self._free is None else self._free | places
 
 
 def _row_max(values: torch.Tensor) -> torch.Tensor:
