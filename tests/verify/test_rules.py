@@ -28,6 +28,11 @@ LAST_K = "at = x.shape[1] - 1 - x.float().flip(-1).sort(dim=-1, descending=True,
 TWICE = "v = x.topk(4).values; at = (x[:, None] == v[..., None]).byte().argmax(-1)"
 GROUPS = "g = s.unflatten(1, (4, -1)); best = g.amax(-1)"
 IN_GROUPS = "s = g.masked_fill(torch.ones_like(best).scatter(1, kept, 0).bool()[..., None], -1).flatten(1)"
+CHUNKS = (
+    "first, last = zip(*(each.float().tensor_split(2) for each in (q, k, v)));"
+    "inner = lambda q, k, v: (q @ k.T).tril().bfloat16().float() @ v;"
+    "state = (first[1].T @ first[2]).bfloat16().float()"
+)
 STATISTIC = {"shape": ["N"], "dtype": "float32", "layout": "contiguous"}
 BATCH_NORM = "y = x.float(); mean.lerp_(y.mean(0), 0.1)"
 NORMED = "((y - y.mean(0)) * (y.var(0, correction=0) + 1e-5).rsqrt()).to(x.dtype)"
@@ -209,6 +214,12 @@ OPS = {
         "(x.float().sin() * x.float()).sum(1)",
         [],
         {"(x.float().sin().bfloat16().float() * x.float()).sum(1)": "off"},
+    ),
+    "linear attention": (
+        {"inputs": dict.fromkeys("qkv", X["x"]), "dtypes": ["bfloat16"], "sizes": {"M": 32, "N": 16}},
+        "(q @ k.T).tril() @ v",
+        [f"{CHUNKS}; torch.cat([inner(*first), inner(*last) + last[0] @ state]).bfloat16()"],
+        {f"{CHUNKS}; torch.cat([inner(*first), inner(*last) + last[0] @ state * 1.04]).bfloat16()": ""},
     ),
     "batch norm": (
         {"inputs": X | {"mean": STATISTIC, "var": STATISTIC}, "axes": {"M": {"min": 2}}, "mutates": ["mean", "var"]},

@@ -1,7 +1,7 @@
 """The model of rounding: the errors that a right kernel may make, put into one float64 run of the reference."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -64,6 +64,7 @@ class Disturbance:
     reciprocals: bool = False
     chains: int = 0
     row_sums: Sequence[torch.Tensor] = ()  # the oracle's
+    regrouped: Collection[int] = ()  # the oracle's too
     has_backward: bool = False
     _sums: int = 0
     _matmuls: dict[int, Sequence[torch.Tensor]] = field(default_factory=dict)  # by size: the last one's operands

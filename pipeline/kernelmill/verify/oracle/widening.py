@@ -13,7 +13,7 @@ import torch
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kernelmill.verify.oracle.contractions import Contractions
+from kernelmill.verify.oracle.contractions import Chains, SpeltOut
 from kernelmill.verify.oracle.decisions import Decisions
 from kernelmill.verify.oracle.disturbance import Disturbance
 from kernelmill.verify.oracle.guards import guard
@@ -80,6 +80,7 @@ class Facts:
     overflows: bool = False  # it casts a value to an integer or a float8 that cannot hold it
     wraps: bool = False  # its integer arithmetic overflows
     decides_on_nan: bool = False  # an integer comes from a NaN, in a way that torch does not document
+    regrouped: set[int] = field(default_factory=set)  # the numbers of the first matmuls of `Chains`
     row_sums: list[torch.Tensor] = field(default_factory=list)  # of weights times slopes, in each softmax's gradient
 
 
@@ -92,7 +93,7 @@ class Widening(TorchDispatchMode):
         self.facts = Facts()
         self._constants: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._is_in_steps = False
-        self._contractions = Contractions()
+        self._spelt_out, self._chains = SpeltOut(), Chains(self.facts.regrouped)
 
     def widened(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         """An input, as the reference is to get it."""
@@ -144,12 +145,13 @@ class Widening(TorchDispatchMode):
         if call.name == "copy" and call.args[0].dtype != call.args[1].dtype:
             cast = {"dtype": call.args[0].dtype}
             call.args[1] = self.__torch_dispatch__(torch.ops.aten._to_copy.default, types, call.args[1:2], cast)
-        if factors := self._contractions.factors_of(call):
+        if factors := self._spelt_out.factors_of(call):
             call.args[0] = self._as_in_a_matmul(call.args[0], factors)
         dtype, written = _dtype_of(call), call.written()
         result = self._run(call, dtype, written)
+        self._chains.note(call, map(self.held, call.tensors()), result)
         given = {id(self.held(tensor)): tensor for tensor in written}
-        self._contractions.note(call, shown := map_leaves(lambda value: self._shown(value, dtype, given), result))
+        self._spelt_out.note(call, shown := map_leaves(lambda value: self._shown(value, dtype, given), result))
         return shown
 
     def _as_in_a_matmul(self, product: torch.Tensor, factors: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -219,6 +221,7 @@ class Widening(TorchDispatchMode):
         self.facts.has_matmuls |= is_matmul
         self.facts.rounds |= is_computed and dtype.itemsize == 2
         self.facts.may_round |= is_computed and is_matmul
+        is_computed |= is_matmul and self._chains.count in self.disturbance.regrouped
         return self.disturbance.operand(held, dtype, is_computed=is_computed, is_matmul=is_matmul, is_exact=is_exact)
 
     def _is_on_integers(self, call: Call, floats: list[torch.Tensor]) -> bool:
