@@ -189,6 +189,21 @@ def test_bad_input_gets_its_cause(reference, args, spec, cause):
         kernelmill.check(add, reference, args, spec=spec)
 
 
+@triton.jit
+def put(x_ptr, at_ptr, out_ptr):
+    tl.store(out_ptr + tl.load(at_ptr + tl.program_id(0)), tl.load(x_ptr + tl.program_id(0)))
+
+
+def test_a_kernel_that_needs_distinct_indices_is_told_so():
+    def scatter(x, at):
+        put[(len(x),)](x.contiguous(), at.contiguous(), out := x.new_zeros(len(x)))
+        return out
+
+    example = torch.randn(9), torch.randperm(9)
+    result = kernelmill.check(scatter, lambda x, at: x.new_zeros(len(x)).index_add(0, at, x), example)
+    assert not result.passed and any("`unique: true`" in hint for hint in result.hints)
+
+
 class Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, y, is_picky):

@@ -10,6 +10,7 @@ from kernelmill.api.result import Result
 from kernelmill.api.session import Session
 from kernelmill.authoring.figures import figures_from
 from kernelmill.engine.retry import retrying
+from kernelmill.errors import RefusedCase
 from kernelmill.failures import Failure
 
 __all__ = ["Failure", "Result", "assert_correct", "bench", "check"]
@@ -17,6 +18,11 @@ __all__ = ["Failure", "Result", "assert_correct", "bench", "check"]
 Function = Callable[..., Any]
 
 unreported: deque[str] = deque(maxlen=64)  # what passing checks have left out, until the pytest plugin takes it
+
+_HOW_TO_DRAW = (
+    "It takes the example, but not the inputs that were drawn. If they have a rule that `values` cannot state, give "
+    "the path of a spec whose reference.py has a `make_inputs`."
+)
 
 
 def check(
@@ -71,7 +77,10 @@ def assert_correct(
 def _judge(session: Session, call: UsersCall, *, timed: bool) -> Result:
     op, kernel = call.for_engine(session.environment)
     with session.seated() as engine:
-        judged = retrying(lambda: engine.validate(op, kernel)).value
+        try:
+            judged = retrying(lambda: engine.validate(op, kernel)).value
+        except RefusedCase as error:
+            raise RefusedCase(f"{error}\n{_HOW_TO_DRAW}") from None
         result = Result.of(call, judged, os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0])
         if timed and (coverage := judged.coverage):
             own = retrying(lambda: engine.benchmark(op, kernel, coverage)).value

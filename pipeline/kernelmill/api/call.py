@@ -27,7 +27,7 @@ from kernelmill.spec.kernel import Kernel
 from kernelmill.spec.loader import explain_refusal, read_keys, spec_file
 from kernelmill.spec.model import REFERENCE_FILE, Spec
 from kernelmill.verify.cases.layouts import DENSE, layouts_of, place
-from kernelmill.verify.cases.values import NAN
+from kernelmill.verify.cases.values import NAN, UNIT
 
 SpecLike = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -121,10 +121,9 @@ class UsersCall:
         inputs: dict[str, dict[str, Any]] = {name: {"layout": "contiguous"} for name in views}
         for name in (name for name in self._derived.tensors if case.ranges.get(name) == NAN):
             inputs[name] = inputs.get(name, {}) | {"finite": True}
-        keys = {
-            "inputs": inputs,
-            "axes": {axis: {"max": own.axes[axis]} for axis, size in case.axes.items() if size > own.axes[axis]},
-        }
+        needs_values = any(within not in (UNIT, ABSENT) for within in case.ranges.values())  # which any size may have
+        larger = [axis for axis, size in case.axes.items() if size > own.axes[axis] and not needs_values]
+        keys = {"inputs": inputs, "axes": {axis: {"max": own.axes[axis]} for axis in larger}}
         return {key: value for key, value in keys.items() if value and self._is_lenient}
 
     @property

@@ -89,6 +89,10 @@ def _from_fixes(kernel: Kernel, finding: Finding) -> Iterator[Hint]:
             yield Hint(
                 "It passes when the upstream gradient is contiguous: follow its strides, or copy it.", "gradients"
             )
+        elif part == "layouts" and failure.code == "refused":
+            yield Hint(f"It passes when {name} is contiguous: copy it in the launcher, or state `layout: contiguous`.")
+        elif part == "distinct":
+            yield Hint(f"It passes when no index is twice in {name}: add with atomics, or state `unique: true`.")
         elif part == "layouts":
             lines = _lines(kernel, {"load"}, name)
             text = f"It passes when {name} is contiguous: follow its strides and offset where it is loaded{lines}."

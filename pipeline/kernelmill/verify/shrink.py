@@ -1,6 +1,7 @@
 """Makes a failing case as small and as plain as it will go, and notes each change that made the failure vanish."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,11 +10,12 @@ from kernelmill.errors import KernelFault, OutOfTime, SpecError
 from kernelmill.execution.worker.backward import UPSTREAM
 from kernelmill.execution.worker.handle import Worker
 from kernelmill.spec.case import Backward, Case
+from kernelmill.spec.inputs import Index
 from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.cases.layouts import DENSE
 from kernelmill.verify.cases.schedule import SMALL
 from kernelmill.verify.cases.sizes import cost, fits, ladder, resized, scaled_down
-from kernelmill.verify.cases.values import UNIT
+from kernelmill.verify.cases.values import DISTINCT, UNIT
 from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.harness import Harness
 from kernelmill.verify.tolerance.allowance import CLEAR_PASS
@@ -32,7 +34,7 @@ class Finding:
     repeatable: bool = True  # by itself, in a kernel file that has just been imported
     earlier: list[Case] = field(default_factory=list)  # if it is not: the calls after which it fails again
     # What made it pass: ("layouts" or "ranges", input), ("scalars", name), ("dtype", ""), ("smaller" or "round", axis),
-    # ("backward", field).
+    # ("backward", field), ("distinct", input).
     fixes: dict[tuple[str, str], Any] = field(default_factory=dict)
 
 
@@ -72,6 +74,9 @@ class _Search:
             finding.fixes["dtype", ""] = plain_dtype
         if finding.case.batch:
             self._passes(finding.case.model_copy(update={"batch": []}))
+        for name, tensor in spec.tensors.items():
+            if isinstance(tensor.values, Index) and not tensor.values.unique:
+                self._try_distinct(name, str(tensor.values.index))
         for axis in spec.limits:
             self._bisect(axis)
         for part, name in [key for key in finding.fixes if key[0] in ("layouts", "ranges", "scalars")]:
@@ -123,17 +128,33 @@ class _Search:
             del self.finding.fixes["smaller", axis]
             self._bisect(axis)
 
+    def _try_distinct(self, name: str, axis: str) -> None:
+        """With that axis long enough for them."""
+        spec, case = self._harness.spec, self.finding.case
+        count = math.prod(spec.tensors[name].shape_at(spec.bindings(case), case.batch))
+        if count > 1:
+            case = resized(case, {axis: max(case.axes[axis], count)} if axis in case.axes else {})
+            repeated, distinct = (
+                case.model_copy(update={"ranges": case.ranges | {name: each}}) for each in ("repeated", DISTINCT)
+            )
+            if self._passes_always(distinct) and self._passes(repeated, adopt=False) is False:
+                self.finding.fixes["distinct", name] = True
+
     def _round_up(self, axis: str) -> None:
-        size = self.finding.case.axes[axis]
-        power = 1 << max(size - 1, 0).bit_length()
-        for rounder in sorted({power, max(power, _WHOLE_BLOCKS)} - {size}):
+        case = self.finding.case
+        power = 1 << max(case.axes[axis] - 1, 0).bit_length()
+        for rounder in sorted({power, max(power, _WHOLE_BLOCKS)} - {case.axes[axis]}):
             if rounder <= self._harness.spec.largest(axis) and self._passes_at(axis, rounder):
-                self.finding.fixes["round", axis] = rounder
+                may_be_diluted = rounder > power and not (power == 1 and self.finding.fault.failure.is_near_miss)
+                if not (may_be_diluted and self._passes_at(axis, rounder // 2 + 1)):
+                    self.finding.fixes["round", axis] = rounder
                 return
 
     def _passes_at(self, axis: str, size: int) -> bool:
-        """Another size has other values, with which it may pass once by luck."""
-        case = resized(self.finding.case, {axis: size})
+        return self._passes_always(resized(self.finding.case, {axis: size}))
+
+    def _passes_always(self, case: Case) -> bool:
+        """It has other values, with which it may pass once by luck."""
         return all(self._passes(case.model_copy(update={"seed": case.seed + at}), adopt=False) for at in range(_TRIES))
 
     def _passes(

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 UNIT = "unit"
+DISTINCT = "distinct"  # indices, as far as there are enough
 NAN, UNUSED_NAN = "nan", "unused-nan"  # plain values, until oracle/nans.py has planted NaN among them
 # Each is tried if the one before makes the reference's integer arithmetic overflow.
 INTEGER_RANGES = ["full", "wide", "past-float32", "large", UNIT]
@@ -109,7 +110,7 @@ def _integers(kind: str, within: str, shape: list[int], dtype: torch.dtype, gene
 
 def _indices(drawing: Drawing, last: int, generator: torch.Generator) -> torch.Tensor:
     within, shape, count = drawing.within, drawing.shape, math.prod(drawing.shape)
-    if drawing.is_unique:  # one from each of as many even stretches
+    if drawing.is_unique or (within == DISTINCT and count <= last + 1):  # one from each of as many even stretches
         edges = torch.arange(count + 1, device=generator.device) * (last + 1) // count
         values = edges[:-1] + _between(0, last, [count], generator) % edges.diff()
         if within in ("lowest", "highest"):
