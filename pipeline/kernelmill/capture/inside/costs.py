@@ -8,12 +8,13 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from kernelmill.verify.oracle.flops import flop_counter
+from kernelmill.verify.oracle.operators import BATCH_NORMS
 
 _FORMULAS = flop_counter().flop_registry
 _FREE = {"_unsafe_view", "empty", "empty_like", "empty_strided", "lift_fresh", "new_empty", "new_empty_strided"}
 _PICKS = {"embedding", "gather", "index", "index_select", "nll_loss_forward", "take"}  # they read what they write
 _OPTIONS = (int, str, torch.dtype, torch.device)  # a float changes no cost, and may change in every step
-_SAMPLES = 3  # the first call may load a kernel or choose an algorithm
+_SAMPLES = 3
 _HEAD_START = 400_000  # clocks for which the GPU is kept busy, so that the launch's own time does not count
 
 
@@ -46,7 +47,11 @@ class Costs:
         devices = [*(each.device for each in given), *(each for each in options if isinstance(each, torch.device))]
         gpu = next((device for device in devices if device.type == "cuda"), None)
         lap, cost = None, self.known.get(key)
-        if gpu and not (cost and cost.count >= _SAMPLES):
+        # A first call may load a kernel or choose an algorithm, for up to a second, so it is never timed.
+        is_repeated = gpu and not cost and _is_repeatable(operator)
+        if is_repeated:
+            operator(*args, **kwargs)
+        if gpu and (is_repeated or (cost and len(cost.laps) < _SAMPLES)):
             result, lap = _timed(lambda: operator(*args, **kwargs), gpu)
         else:
             result = operator(*args, **kwargs)
@@ -76,6 +81,12 @@ def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
         repeats = [size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size and not stride]
         total += tensor.numel() * tensor.itemsize // torch.Size(repeats).numel()
     return total
+
+
+def _is_repeatable(operator: Any) -> bool:
+    """Whether the script cannot tell that it was called twice."""
+    has_effects = operator._schema.is_mutable or torch.Tag.nondeterministic_seeded in operator.tags
+    return operator.namespace == "aten" and not has_effects and operator.overloadpacket.__name__ not in BATCH_NORMS
 
 
 def _timed(call: Callable[[], Any], device: torch.device) -> tuple[Any, tuple[Any, Any] | None]:
