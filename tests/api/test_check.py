@@ -233,6 +233,27 @@ def test_an_example_that_requires_a_gradient_has_it_judged():
     assert result.failure.code == "refused" and "from an upstream gradient" in result.reason
 
 
+class Accumulate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, state):
+        add_blocks[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x.contiguous(), state.clone(), state, len(x))
+        return add(x, x)
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return add(upstream, upstream), None
+
+
+def test_an_op_may_keep_a_state_and_have_gradients():
+    def reference(x, state):
+        state.add_(x.detach())
+        return 2 * x
+
+    example = torch.randn(30, requires_grad=True), torch.randn(30)
+    spec = {"axes": {"N": {"max": 30}}, "inputs": {"state": {"layout": "contiguous"}}}
+    assert "with a backward pass" in kernelmill.assert_correct(Accumulate.apply, reference, example, spec=spec).reason
+
+
 @triton.jit
 def double_tile(x_desc, out_desc):
     corner = [tl.program_id(0) * 32, tl.program_id(1) * 128]

@@ -59,6 +59,7 @@ def test_limits_values_and_changed_inputs_come_from_the_reference():
     logs = derived(lambda x, y: x.log() + y, x=torch.rand(9), y=torch.rand(9)).content["inputs"]
     assert (logs["x"]["values"], logs["y"].get("values")) == ("positive", None)
     assert derived(torch.Tensor.add_, x=r(9), y=r(9)).content["mutates"] == ["x"]
+    assert derived(lambda x, y: torch._foreach_lerp_([y], [x], 0.1) and x, x=r(9), y=r(9)).content["mutates"] == ["y"]
     for norm in lambda x, m, v: F.batch_norm(x, m, v, training=True), lambda x, m, v: F.instance_norm(x, m, v):
         assert derived(norm, x=r(2, 4, 9), m=r(4), v=r(4).exp()).content["mutates"] == ["m", "v"]
 

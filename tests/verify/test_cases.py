@@ -12,9 +12,12 @@ from kernelmill.spec.loader import load_spec
 from kernelmill.spec.model import Spec
 from kernelmill.verify.cases.layouts import layouts_of, place
 from kernelmill.verify.cases.ranges import drawing_of, ranges_of, special_ranges_of
+from kernelmill.verify.cases.scans import with_slow_decays
 from kernelmill.verify.cases.schedule import other_paths, schedule
 from kernelmill.verify.cases.sizes import cost, fits, resized
+from kernelmill.verify.drawn import DrawnCase
 from support import CHECKOUT
+from verify.in_torch import harness_for
 
 ROOMY = Budget(math.inf, math.inf, math.inf)
 CONSTRAINED = Spec.model_validate(
@@ -192,3 +195,12 @@ def test_an_index_takes_an_offset_past_2_to_the_31():
     spec = Spec.model_validate({"op": "op", "inputs": inputs, "dtypes": ["float16"], **keys})
     huge = [case for case in schedule(spec, ROOMY, 0).extremes if case.ranges == {"ids": "highest"}]
     assert huge and all((case.axes["V"] - 1) * case.axes["D"] >= 2**31 for case in huge)
+
+
+@pytest.mark.parametrize("decay", ["x", "(-x.abs()).exp()", "x.sigmoid()", "(-F.softplus(x)).exp()"])
+def test_a_recurrence_gets_a_long_row_on_which_it_forgets_slowly(decay):
+    harness = harness_for({"x": {"shape": ["N"]}}, f"{decay}.cumprod(0)", {"N": 600}, dtypes=["float32"])
+    long_ones = schedule(harness.spec, Budget(1000, 1000, 1), 0).steps[1::2]
+    assert not list(with_slow_decays(harness.spec, long_ones, {"mul"}, 0))
+    cases = with_slow_decays(harness.spec, long_ones, DrawnCase(harness, long_ones[0]).outline.operators, 0)
+    assert any(1e-3 < harness.reference.returned(harness.reference.inputs(case))[0][512] < 2 for case in cases)

@@ -202,6 +202,12 @@ OPS = {
         ["F.softplus(x) + x.exp().where(x < 0, 0)"],
         {"F.softplus(x)": "values off"},
     ),
+    "a mean with weights of 0": (
+        {"inputs": X, "dtypes": ["float32"]},
+        "x / x.abs() + 1 / x.abs()",
+        ["((x.double() + 1) / x.abs()).float()"],
+        {"((x.double() + 1) / x.abs()).where(x != 0, 0).float()": "expected nan"},
+    ),
     "an exponential": ({"inputs": X}, "x.exp()", [], {"x.exp().where((x < 710) | x.isnan(), 0)": "expected inf"}),
     "a matmul that is spelt out": (
         {"inputs": X | {"w": {"shape": ["N", 4]}}, "dtypes": ["bfloat16"]},

@@ -27,12 +27,13 @@ _WIDEST, _WIDE_ROW = 2**15 + 1, 2**12 + 1  # just past the blocks that kernels o
 
 
 class _CountingUpdates(TorchDispatchMode):
-    """Torch does not count a batch norm's change of its running statistics."""
+    """Torch does not count what a batch norm writes, nor always what an operator on lists does."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = Call(func, list(args), kwargs or {})
-        if call.name in BATCH_NORMS and call.get("training"):
-            torch.autograd.graph.increment_version(tensors_in([call.get("running_mean"), call.get("running_var")]))
+        is_training = call.name in BATCH_NORMS and call.get("training")
+        statistics = tensors_in([call.get("running_mean"), call.get("running_var")] if is_training else [])
+        torch.autograd.graph.increment_version([*call.written(), *statistics])
         return call()
 
 

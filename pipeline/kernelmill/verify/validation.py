@@ -15,6 +15,7 @@ from kernelmill.spec.kernel import Kernel
 from kernelmill.spec.loader import spec_path
 from kernelmill.verify.cases.backward import with_backward
 from kernelmill.verify.cases.paths import on_rare_paths
+from kernelmill.verify.cases.scans import with_slow_decays
 from kernelmill.verify.cases.schedule import (
     ORDINARY_ELEMENTS,
     SMALL,
@@ -120,7 +121,11 @@ class Validation:
                 self._judge(validator, case, stressed=True)
             for at, case in enumerate(plan.generated, 1 - len(plan.generated)):
                 self._judge(validator, case, stressed=at % _STRESS_EVERY == 0)
-            for case in plan.special:
+            small = self._drawn(self._small)
+            decaying = with_slow_decays(
+                harness.spec, plan.steps[1::2], small.outline.operators if small else (), self._seed
+            )
+            for case in *plan.special, *decaying:
                 self._judge(validator, case, repeated=False)
             # The largest comes first: shared memory that has been outgrown stays until the worker ends.
             order = sorted(plan.workloads, key=lambda at: -harness.blank_staging(plan.workloads[at]).size)

@@ -30,7 +30,7 @@ from kernelmill.execution.process.imports import resolve, watch_imports
 from kernelmill.execution.process.server import hash_triton
 from kernelmill.execution.process.tree import confine, die_with_parent
 from kernelmill.execution.worker import configs
-from kernelmill.execution.worker.backward import RECIPE, UPSTREAM, Aside, Caller
+from kernelmill.execution.worker.backward import RECIPE, UPSTREAM, Aside, Caller, forward_only
 from kernelmill.execution.worker.compiled import compiled_afresh, ready_inductor
 from kernelmill.execution.worker.failures import error_from
 from kernelmill.execution.worker.imports import import_ahead
@@ -328,7 +328,8 @@ class _Host:
                 self._graphs[workload] = compiled_afresh(function)
             function = self._graphs[workload]
         keywords = [given.name for given in arguments if given.keyword]
-        return Caller(function, keywords, [given.name for given in arguments if given.mutated], aside)
+        mutated = forward_only({given.name: given for given in arguments if given.mutated})
+        return Caller(function, keywords, mutated, aside)
 
     def _tensor(self, slot: Slot, shared: Shared | None) -> torch.Tensor:
         if shared is None:

@@ -119,10 +119,9 @@ def schedule(spec: Spec, budget: Budget, seed: int) -> Schedule:
             if not case and not extremes[0]:
                 plan.not_covered.append(f"{axis} = {lead[axis]}, its max: no case with it keeps the spec")
     plan.generated = sorted(filter(None, drawn), key=lambda case: cost(spec, case).elements)
-    plan.tall = _tall(spec, ordinary, rng)
-    special = SpecialCases(
-        spec, replace(budget, elements=min(budget.elements, ORDINARY_ELEMENTS)), small_case(spec, budget), rng
-    )
+    beyond_workloads = replace(budget, elements=min(budget.elements, ORDINARY_ELEMENTS))
+    plan.tall = _tall(spec, beyond_workloads, rng)
+    special = SpecialCases(spec, beyond_workloads, small_case(spec, budget), rng)
     plan.steps, plan.special = list(special.steps()), [*special.values(), *special.layouts()]
     plan.special += special.outliers(plan.steps[1::2])
     return plan

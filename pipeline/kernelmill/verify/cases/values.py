@@ -16,6 +16,7 @@ INTEGER_RANGES = ["full", "wide", "past-float32", "large", UNIT]
 
 _SCALES = {"small": 1e-3, "large": 1e3, "peaked": 5.0}
 _FAR = 1000.2  # not a float16, so a mean that is rounded to one shows
+_ASIDE = 5.0  # its sigmoid is 0.993
 _OUTLIER = 12.0  # far above the largest of a long row of normal values
 _DECADES = 4  # of the tails, on either side of 1
 
@@ -58,6 +59,10 @@ def _floats(kind: str, within: str, shape: list[int], dtype: torch.dtype, genera
         values.mul_(max(1.0, far * limits.eps)).add_(far)
     elif within == "sunken":
         values.mul_(max(3.0, far * limits.eps)).sub_(far)
+    elif within == "near-one":
+        values.mul_(max(1 / _FAR, limits.eps)).add_(1)
+    elif within in ("above", "below"):
+        values.add_(_ASIDE if within == "above" else -_ASIDE)
     elif within == "tied":
         values.mul_(1.5).round_()  # a few small integers: equal values, and exact zeros
     elif within == "mixed":

@@ -239,7 +239,8 @@ class Reference:
         return resolve(name)
 
     def _run(self, what: str, function: Callable[..., Any], inputs: Inputs) -> tuple[Container, list[torch.Tensor]]:
-        inputs = _plain(inputs) | {name: inputs[name].clone() for name in self.spec.mutates}
+        changed = [name for name in inputs if name.removeprefix(OTHER) in self.spec.mutates]
+        inputs = _plain(inputs) | {name: inputs[name].clone() for name in changed}
         with constants.recalling(self._asked), self._on_device_of(inputs):
             returned = self._guarded(what, lambda: self._caller(function)(inputs))
         container, outputs = unpack(returned)

@@ -77,7 +77,7 @@ class Facts:
     sums: int = 0  # how many it makes, matmuls included
     rounds: bool = False  # it goes on with a value that torch has rounded to 16 bits
     may_round: bool = False  # a kernel on 16 bits would round one: for a matmul, or to save it
-    overflows: bool = False  # it casts a value to an integer or a float8 that cannot hold it
+    overflows: bool = False  # a cast to an integer or a float8 does, or a running product
     wraps: bool = False  # its integer arithmetic overflows
     decides_on_nan: bool = False  # an integer comes from a NaN, in a way that torch does not document
     regrouped: set[int] = field(default_factory=set)  # the numbers of the first matmuls of `Chains`
@@ -208,6 +208,8 @@ class Widening(TorchDispatchMode):
                 result = wide() if is_exact else self.disturbance.result_of(wide)
         finally:
             torch.set_default_dtype(torch.float32)
+        if call.name == "cumprod" and floats:  # in float32 it would stay infinite, even if it shrinks again
+            self.facts.overflows |= bool((result.abs() > torch.finfo(torch.float32).max).any())
         if is_computed and role == "move" and isinstance(result, tuple) and result[-1].dtype == torch.int64:
             self.decisions.jump(result[1])  # where a pooled or running maximum lies
         for tensor in tensors_in(result):
