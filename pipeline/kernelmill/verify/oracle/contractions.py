@@ -27,7 +27,7 @@ class SpeltOut:
     def factors_of(self, call: Call) -> Sequence[torch.Tensor]:
         """Nothing, unless it sums a product along dimensions that both factors have, and one of them lacks another."""
         for product, factors in self._products if call.name == "sum" and call.get("dim") else ():
-            if product is call.args[0] and (rank := call.args[0].ndim):
+            if (rank := call.args[0].ndim) and product is call.args[0]:
                 summed = {dim % rank for dim in call.get("dim")}
                 sizes = list(zip(*(_own_sizes(factor, rank) for factor in factors), strict=True))
                 is_shared = all(sizes[dim][0] == sizes[dim][1] for dim in summed)
