@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import kernelmill
-from kernelmill.errors import UsageError
+from kernelmill.errors import NothingToDifferentiate, RefusedCase, UsageError
 from support import ADD_SPEC, GPU
 
 
@@ -231,6 +231,19 @@ def test_an_example_that_requires_a_gradient_has_it_judged():
     assert (result.verdict, result.failure.code, result.failure.input) == ("wrong", "forward-only", "x")
     result = kernelmill.check(lambda x, y: Sum.apply(x, y, True), torch.add, example)
     assert result.failure.code == "refused" and "from an upstream gradient" in result.reason
+
+
+def test_only_refused_values_get_the_advice_to_make_the_inputs():
+    def picky(x, y):
+        assert x.is_meta or bool((y == 1).all())
+        return x + y
+
+    spec = {"axes": {"N": {"max": 30}}, "inputs": {"y": {"values": "real"}}}
+    with pytest.raises(RefusedCase, match="make_inputs"):
+        kernelmill.check(add, picky, (torch.randn(30), torch.ones(30)), spec=spec)
+    example = torch.randn(30, requires_grad=True), torch.randn(30)
+    with pytest.raises(NothingToDifferentiate, match=r"depends on x$"):
+        kernelmill.check(lambda x, y: Sum.apply(x, y, False), lambda x, y: x.detach() + y, example, spec=spec)
 
 
 class Accumulate(torch.autograd.Function):

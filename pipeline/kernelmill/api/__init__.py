@@ -10,7 +10,7 @@ from kernelmill.api.result import Result
 from kernelmill.api.session import Session
 from kernelmill.authoring.figures import figures_from
 from kernelmill.engine.retry import retrying
-from kernelmill.errors import RefusedCase
+from kernelmill.errors import NothingToDifferentiate, RefusedCase
 from kernelmill.failures import Failure
 
 __all__ = ["Failure", "Result", "assert_correct", "bench", "check"]
@@ -79,6 +79,8 @@ def _judge(session: Session, call: UsersCall, *, timed: bool) -> Result:
     with session.seated() as engine:
         try:
             judged = retrying(lambda: engine.validate(op, kernel)).value
+        except NothingToDifferentiate:
+            raise
         except RefusedCase as error:
             raise RefusedCase(f"{error}\n{_HOW_TO_DRAW}") from None
         result = Result.of(call, judged, os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0])
