@@ -202,7 +202,7 @@ OPS = {
         ["F.softplus(x) + x.exp().where(x < 0, 0)"],
         {"F.softplus(x)": "values off"},
     ),
-    "a mean with weights of 0": (
+    "a division by zero": (
         {"inputs": X, "dtypes": ["float32"]},
         "x / x.abs() + 1 / x.abs()",
         ["((x.double() + 1) / x.abs()).float()"],

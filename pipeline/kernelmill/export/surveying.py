@@ -15,7 +15,7 @@ POINTS = 210
 
 
 def with_regions(package: Package, name: str, bench: Workbench) -> Selection:
-    """A seeded op has no choice, and one that needs torch's numbers has no kernel."""
+    """Only a GPU has times. A seeded op has no choice, and one that needs torch's numbers has no kernel."""
     selection = package.ops[name]
     if bench.settings.kind != "cuda" or selection.is_seeded or selection.needs_torchs_numbers:
         return selection

@@ -91,12 +91,12 @@ def _from_fixes(kernel: Kernel, finding: Finding) -> Iterator[Hint]:
             )
         elif part == "layouts" and failure.code == "refused":
             yield Hint(f"It passes when {name} is contiguous: copy it in the launcher, or state `layout: contiguous`.")
-        elif part == "distinct":
-            yield Hint(f"It passes when no index is twice in {name}: add with atomics, or state `unique: true`.")
         elif part == "layouts":
             lines = _lines(kernel, {"load"}, name)
             text = f"It passes when {name} is contiguous: follow its strides and offset where it is loaded{lines}."
             yield Hint(text, "strides")
+        elif part == "distinct":
+            yield Hint(f"It passes when no index is twice in {name}: add with atomics, or state `unique: true`.")
         elif part == "ranges":
             advice, topic = _about_values(kernel, case.ranges[name], failure) or (None, None)
             fact = "is given" if case.ranges[name] == ABSENT else "has ordinary values"

@@ -172,7 +172,7 @@ class Allowance:
 
     def _add_saturated(self) -> None:
         """Even float64 cannot hold exp(1000). A NaN that comes of that, as when it is masked, is no truth."""
-        if any(any_set(*([~truth.isfinite().all()] for truth in self.truths))):
+        if any_set([~truth.isfinite().all() for truth in self.truths])[0]:
             for spread, result in zip(self._spreads, self._repeat(Disturbance(saturates=True), 0), strict=False):
                 spread.add_saturated(result)
 

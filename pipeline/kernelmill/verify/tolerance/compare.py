@@ -180,9 +180,9 @@ def _weigh(
     """Each element's error as a share of what is allowed: for one element, for a mean, for a row's bias; and sums."""
     truth = expected.truth
     unwritten = (bits(found) == -1) & ~truth.isnan() & (found.itemsize > 1)  # 0/0 has those bits in float8
-    is_lost_by_both = truth.isnan() & ~found.double().isfinite()  # (0 + 1) / 0 is infinite, and 0 / 0 + 1 / 0 is NaN
-    # At the end of its dtype a result may overflow by a rounding, or be held at the largest value.
     largest, dtype, found = torch.finfo(found.dtype).max, found.dtype, found.double()
+    is_lost_by_both = truth.isnan() & ~found.isfinite()  # (0 + 1) / 0 is infinite, and 0 / 0 + 1 / 0 is NaN
+    # At the end of its dtype a result may overflow by a rounding, or be held at the largest value.
     found, truth = (side.where(truth.isinf(), side.clamp(-largest, largest)) for side in (found, truth))
     rounded, counts = truth.to(dtype).double(), ~is_lost_by_both & (found != truth)
     error = (found - truth).where(counts, 0.0).abs_()
