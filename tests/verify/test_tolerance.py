@@ -223,3 +223,14 @@ def test_a_float32_sum_of_equal_terms_may_err_the_same_way_at_every_step():
     assert first_objection(harness, "sum(a * b)", [case]) is None
     assert first_objection(harness, "(a * b).sum(0) * 1.01", [case])
     assert first_objection(harness, "(a * b)[1:].sum(0)", [case.model_copy(update={"layouts": {"a": "broadcast"}})])
+
+
+def test_half_of_the_least_float16_may_be_rounded_up_where_the_terms_cancel():
+    made = """
+def make_inputs(sizes, dtype, generator, device):
+    return {"a": torch.tensor([[1, -0.9]], dtype=dtype), "b": torch.full((2, 1), 1000, dtype=dtype)}
+"""
+    harness = harness_for(MATRICES, "(a * 2**-25) @ b", {"M": 1, "K": 2, "N": 1}, ["float16"], made)
+    cases = [harness.spec.workload_cases[0].model_copy(update={"seed": seed}) for seed in range(10)]
+    assert first_objection(harness, "(a.float() * 2**-25 * (1 + 2**-22)).half() @ b", cases) is None
+    assert first_objection(harness, "(a * 2**-25 + 4 * 2**-24) @ b", cases)

@@ -17,7 +17,7 @@ from kernelmill.spec.case import Case
 from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.harness import Harness
 
-_MOST_HELPERS = 8
+_FEW_HELPERS, _MOST_HELPERS = 2, 8
 _GLANCE_S = 0.05
 
 
@@ -31,7 +31,9 @@ def spare_cores() -> int:
 def compiling_ahead(
     harness: Harness, kernel: Kernel, cases: Sequence[Case], helpers: int
 ) -> contextlib.AbstractContextManager[None]:
-    return compiling_configs(harness, kernel, [(kernel.config, case) for case in cases], helpers)
+    """A few helpers would only keep step with the judge and compile what it does, so they begin at the other end."""
+    in_order = cases if helpers > _FEW_HELPERS else cases[::-1]
+    return compiling_configs(harness, kernel, [(kernel.config, case) for case in in_order], helpers)
 
 
 @contextlib.contextmanager

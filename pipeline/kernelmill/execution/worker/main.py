@@ -261,6 +261,9 @@ class _Host:
             tuning.install()
         torch.set_float32_matmul_precision("high" if load.tf32 else "highest")
         torch.backends.cudnn.allow_tf32 = load.tf32
+        if load.mode != "time":  # by default cuBLAS may add up a split matmul in 16 bits, which is torch's own error
+            matmul = torch.backends.cuda.matmul
+            matmul.allow_fp16_reduced_precision_reduction = matmul.allow_bf16_reduced_precision_reduction = False
 
         @around(self.device.kernel_class, "run")
         def _count(original: Hook, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:

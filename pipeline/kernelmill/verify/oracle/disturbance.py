@@ -44,6 +44,8 @@ class Disturbance:
     A `dither` scales the value while it is rounded: the errors are then others, yet equal values still share theirs.
     With `apart` a matmul's operands do not, as when a kernel has scaled each of their rows in its own way.
     With `on_edge` a tensor's typical value becomes a tie, so that values near it are rounded by their side of it.
+    With `blurs`, a value among float16's subnormals is off at random, by as much as its rounding could be. A dither
+    only shrinks a value, so one that lies just under half the least of them would become 0 in every run.
     With `flushes`, a step's result that is too small for a normal float32 becomes 0, as from a GPU's exponential.
     With `saturates`, an exponential stays finite even where it overflows float64.
     With `complements`, a constant that Python has computed as `1 - beta` comes from a float32 beta.
@@ -58,6 +60,7 @@ class Disturbance:
     seed: int = 0
     apart: bool = False
     on_edge: bool = False
+    blurs: bool = False
     flushes: bool = False
     saturates: bool = False
     complements: bool = False
@@ -86,7 +89,8 @@ class Disturbance:
         narrow = dtype if dtype.itemsize == 2 else hardware.operands if is_matmul else None
         if narrow and is_computed:
             dither = self._dither_for(held, narrow, is_matmul=is_matmul)
-            return self._towards(held, (held * dither).to(narrow), dither)
+            rounded = self._towards(held, (held * dither).to(narrow), dither)
+            return self._blurred(held, rounded) if self.blurs and narrow == torch.float16 else rounded
         if hardware.tf32 and (is_matmul or (hardware.tf32_anywhere and not is_exact)):
             cut = ((held * self.dither).view(torch.int64) & _TF32_BITS).view(torch.float64)
             return self._towards(held, cut, self.dither)
@@ -174,6 +178,11 @@ class Disturbance:
         if self.gain == 1:
             return unscaled
         return unscaled.sub_(held).mul_(self.gain).add_(held).where(held.isfinite(), held)
+
+    def _blurred(self, held: torch.Tensor, rounded: torch.Tensor) -> torch.Tensor:
+        limits, size = torch.finfo(torch.float16), held.abs()
+        is_subnormal, shares = size < limits.tiny, self._normal(held).remainder_(1).mul_(2).sub_(1)
+        return size.clamp_(max=limits.tiny * limits.eps / 2).mul_(shares).add_(held).where(is_subnormal, rounded)
 
     def _normal(self, like: torch.Tensor) -> torch.Tensor:
         if like.device not in self._generators:

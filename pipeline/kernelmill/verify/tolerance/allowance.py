@@ -206,7 +206,7 @@ class Allowance:
     def _add_roundings(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             rounded = Disturbance(0, 1, _dither(number), self._hardware, self._seed + number, apart=number % 3 == 2)
-            rounded.regrouped = self.facts.regrouped
+            rounded.regrouped, rounded.blurs = self.facts.regrouped, self._depth == THOROUGH
             for spread, result in zip(self._spreads, self._repeat(rounded, _JUMP_GAIN), strict=False):
                 spread.add_rounded(result)
 
