@@ -8,6 +8,7 @@ import torch
 from kernelmill.errors import KernelFault, SpecError
 from kernelmill.execution.worker.backward import RECIPE, UPSTREAM, Caller
 from kernelmill.spec.model import Spec
+from kernelmill.verify.tolerance.allowance import Allowance
 from verify.in_torch import cases_of, first_objection, harness_for
 
 ROWS = {"x": {"shape": ["M", "N"]}, "w": {"shape": ["N"]}}
@@ -229,3 +230,16 @@ def test_an_input_that_is_changed_in_place_has_to_be_marked_dirty(marks):
     given = {"x": torch.ones(3), UPSTREAM: torch.ones(3), RECIPE: {"trained": ["x"], "used": [0], "scenario": "plain"}}
     with contextlib.nullcontext() if marks else pytest.raises(KernelFault, match="mark_dirty"):
         assert Caller(Halve.apply, (), ["x"], contextlib.nullcontext)(given)[1].tolist() == [0.5] * 3
+
+
+def test_a_weight_too_small_for_float16_may_give_a_slope_that_is_rounded_up(monkeypatch):
+    """Torch's own run is left out. It may happen to round as the kernel does, but on another device it need not."""
+    monkeypatch.setattr(Allowance, "_add_torchs", lambda _: None)
+    made = """
+def make_inputs(sizes, dtype, generator, device):
+    q, k, v = torch.randn(3, *sizes.values(), 16, generator=generator)
+    return {"q": (q + 1000).half(), "k": (k / 80).half(), "v": (4 * v).half()}
+"""
+    body = "(q.float() @ k.float().mT / 4).softmax(-1).to(v.dtype) @ v"
+    harness = harness_for(HEADS, body, {"H": 8192, "S": 2}, ["float16"], made, gradients=["k"]).with_backward()
+    assert first_objection(harness, Flash.apply, harness.spec.workload_cases) is None

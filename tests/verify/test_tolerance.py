@@ -234,3 +234,16 @@ def make_inputs(sizes, dtype, generator, device):
     cases = [harness.spec.workload_cases[0].model_copy(update={"seed": seed}) for seed in range(10)]
     assert first_objection(harness, "(a.float() * 2**-25 * (1 + 2**-22)).half() @ b", cases) is None
     assert first_objection(harness, "(a * 2**-25 + 4 * 2**-24) @ b", cases)
+
+
+@pytest.mark.parametrize(
+    ("operand", "passes"),
+    [("a * 255.87", True), ("a * 250", False), ("(a.float() * 256).clamp(max=65504).half()", False)],
+)
+def test_an_operand_may_overflow_only_if_it_is_within_some_roundings_of_the_largest_float16(operand, passes):
+    made = """
+def make_inputs(sizes, dtype, generator, device):
+    return {"a": torch.full((1, 1), 256, dtype=dtype), "b": torch.full((1, 1), 0.5, dtype=dtype)}
+"""
+    harness = harness_for(MATRICES, f"({operand}) @ b", dict.fromkeys("MKN", 1), ["float16"], made)
+    assert (first_objection(harness, "(a * 256) @ b", harness.spec.workload_cases) is None) == passes

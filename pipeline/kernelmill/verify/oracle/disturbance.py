@@ -13,6 +13,7 @@ from kernelmill.verify.oracle.sums import LANES, as_chain, chain, finite_sizes, 
 _TF32_BITS = ~(2**42 - 1)  # of a float64; tensor cores cut the others off
 _FP8_CORES = 2.0**-10.5  # what Hopper's 13-bit running sum loses, as a share of the root of its terms' squares
 _SAMPLE = 4096
+_NEARLY_ALL = 1 - 2.0**-7  # 16 roundings of a float16
 _SOFTMAXES = ("_softmax", "_safe_softmax")
 _EXPONENTIALS, _FAR = ("cosh", "exp", "exp2", "expm1", "sinh"), 1e100  # its square is finite too
 _LEAST_COMPLEMENT = 2.0**-17  # of a beta of 0.99999
@@ -44,8 +45,9 @@ class Disturbance:
     A `dither` scales the value while it is rounded: the errors are then others, yet equal values still share theirs.
     With `apart` a matmul's operands do not, as when a kernel has scaled each of their rows in its own way.
     With `on_edge` a tensor's typical value becomes a tie, so that values near it are rounded by their side of it.
-    With `blurs`, a value among float16's subnormals is off at random, by as much as its rounding could be. A dither
-    only shrinks a value, so one that lies just under half the least of them would become 0 in every run.
+    A matmul's operand that nearly overflows then does, as it may after a kernel's earlier roundings.
+    With `blurs`, a value among float16's subnormals is off at random, by as much as its rounding could be. Otherwise
+    the least of them become 0 in every run, which hides the errors of a kernel that rounds them up, or only later.
     With `flushes`, a step's result that is too small for a normal float32 becomes 0, as from a GPU's exponential.
     With `saturates`, an exponential stays finite even where it overflows float64.
     With `complements`, a constant that Python has computed as `1 - beta` comes from a float32 beta.
@@ -88,9 +90,8 @@ class Disturbance:
         hardware = self.hardware
         narrow = dtype if dtype.itemsize == 2 else hardware.operands if is_matmul else None
         if narrow and is_computed:
-            dither = self._dither_for(held, narrow, is_matmul=is_matmul)
-            rounded = self._towards(held, (held * dither).to(narrow), dither)
-            return self._blurred(held, rounded) if self.blurs and narrow == torch.float16 else rounded
+            held = _over_the_edge(held, narrow) if self.on_edge and is_matmul else held
+            return self._rounded(held, narrow, self._dither_for(held, narrow, is_matmul=is_matmul))
         if hardware.tf32 and (is_matmul or (hardware.tf32_anywhere and not is_exact)):
             cut = ((held * self.dither).view(torch.int64) & _TF32_BITS).view(torch.float64)
             return self._towards(held, cut, self.dither)
@@ -100,7 +101,7 @@ class Disturbance:
         """What does not fit 16 bits has to be saved in more."""
         if not (self.gain and self.hardware.operands):
             return held
-        rounded = self._towards(held, (held * self.dither).to(self.hardware.operands), self.dither)
+        rounded = self._rounded(held, self.hardware.operands, self.dither)
         return rounded if is_large_and_finite(rounded) else rounded.where(rounded.isfinite(), held)
 
     def rounded_once(self, result: torch.Tensor) -> torch.Tensor:
@@ -173,16 +174,19 @@ class Disturbance:
             return self._normal(held).remainder_(1).neg_().exp2_()
         return _to_a_tie(held, dtype) if self.on_edge and held.numel() else self.dither
 
+    def _rounded(self, held: torch.Tensor, dtype: torch.dtype, dither: torch.Tensor | float) -> torch.Tensor:
+        rounded = self._towards(held, (held * dither).to(dtype), dither)
+        if not (self.blurs and dtype == torch.float16):
+            return rounded
+        limits, size = torch.finfo(dtype), held.abs()
+        is_subnormal, shares = size < limits.tiny, self._normal(held).remainder_(1).mul_(2).sub_(1)
+        return size.clamp_(max=limits.tiny * limits.eps / 2).mul_(shares).add_(held).where(is_subnormal, rounded)
+
     def _towards(self, held: torch.Tensor, rounded: torch.Tensor, dither: torch.Tensor | float) -> torch.Tensor:
         unscaled = rounded.double().div_(dither)
         if self.gain == 1:
             return unscaled
         return unscaled.sub_(held).mul_(self.gain).add_(held).where(held.isfinite(), held)
-
-    def _blurred(self, held: torch.Tensor, rounded: torch.Tensor) -> torch.Tensor:
-        limits, size = torch.finfo(torch.float16), held.abs()
-        is_subnormal, shares = size < limits.tiny, self._normal(held).remainder_(1).mul_(2).sub_(1)
-        return size.clamp_(max=limits.tiny * limits.eps / 2).mul_(shares).add_(held).where(is_subnormal, rounded)
 
     def _normal(self, like: torch.Tensor) -> torch.Tensor:
         if like.device not in self._generators:
@@ -194,6 +198,12 @@ def _to_a_tie(held: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The factor that puts their median size halfway between a power of two and the next value of the dtype."""
     mantissa, _ = finite_sizes(held.flatten()[:: held.numel() // _SAMPLE + 1]).median().frexp()
     return ((1 + torch.finfo(dtype).eps / 2) / (2 * mantissa)).nan_to_num(posinf=1.0)
+
+
+def _over_the_edge(held: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A value that is exactly the largest has been clamped to it, and stays."""
+    largest, size = torch.finfo(dtype).max, held.abs()
+    return held.where((size <= _NEARLY_ALL * largest) | (size == largest), held * math.inf)
 
 
 def _from_narrow_beta(value: object) -> object:
