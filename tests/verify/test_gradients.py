@@ -232,9 +232,13 @@ def test_an_input_that_is_changed_in_place_has_to_be_marked_dirty(marks):
         assert Caller(Halve.apply, (), ["x"], contextlib.nullcontext)(given)[1].tolist() == [0.5] * 3
 
 
-def test_a_weight_too_small_for_float16_may_give_a_slope_that_is_rounded_up(monkeypatch):
-    """Torch's own run is left out. It may happen to round as the kernel does, but on another device it need not."""
+@pytest.fixture
+def without_torchs_own_run(monkeypatch):
+    """It may happen to err as the kernel does, but on another device it need not."""
     monkeypatch.setattr(Allowance, "_add_torchs", lambda _: None)
+
+
+def test_a_weight_too_small_for_float16_may_give_a_slope_that_is_rounded_up(without_torchs_own_run):
     made = """
 def make_inputs(sizes, dtype, generator, device):
     q, k, v = torch.randn(3, *sizes.values(), 16, generator=generator)
@@ -243,3 +247,18 @@ def make_inputs(sizes, dtype, generator, device):
     body = "(q.float() @ k.float().mT / 4).softmax(-1).to(v.dtype) @ v"
     harness = harness_for(HEADS, body, {"H": 8192, "S": 2}, ["float16"], made, gradients=["k"]).with_backward()
     assert first_objection(harness, Flash.apply, harness.spec.workload_cases) is None
+
+
+def test_a_backward_pass_may_add_up_the_scores_in_another_order(without_torchs_own_run):
+    class Reordered(Flash):
+        @staticmethod
+        def forward(ctx, q, k, v):
+            scores = q.flip(-1) @ k.flip(-1).mT / 4
+            ctx.save_for_backward(q, k, v, out := scores.softmax(-1) @ v, scores.logsumexp(-1, keepdim=True))
+            return out
+
+    body = "(q @ k.mT / 4).softmax(-1) @ v"
+    harness = harness_for(HEADS, body, {"H": 512, "S": 2}, ["float32"], gradients=["v"]).with_backward()
+    case = harness.spec.workload_cases[0].model_copy(update={"ranges": {"q": "shifted"}})
+    assert first_objection(harness, Reordered.apply, [case]) is None
+    assert first_objection(harness, f"y = {body}; 1.05 * y - 0.05 * y.detach()", [case])

@@ -122,8 +122,9 @@ class Disturbance:
             return _flushed(call()) if self.flushes else _by_reciprocal(call) if self.reciprocals else call()
         extra = _extra_sizes(call) if self.noise else []
         if self.has_backward and call.name in _SOFTMAXES:  # a kernel may make it again from a saved logarithm
-            exponent = (finite_sizes(call.args[0]) * _SCORE_ERROR).clamp_(max=_LARGEST_EXPONENT)
-            extra = [finite_sizes(call() * call.args[0]) * (exponent.expm1() / exponent).nan_to_num_(nan=1.0)]
+            sizes = self._sizes_of_scores(call.args[0])
+            exponent = (sizes * _SCORE_ERROR).clamp_(max=_LARGEST_EXPONENT)
+            extra = [finite_sizes(call() * sizes) * (exponent.expm1() / exponent).nan_to_num_(nan=1.0)]
         squares = on_floats(call, torch.square)[0] if is_on_fp8_cores else None
         result = call()
         for at, tensor in enumerate(tensors_in(result)):
@@ -163,6 +164,13 @@ class Disturbance:
         """
         exact = self.row_sums[len(row_sums) - 1 : len(row_sums)]
         return (exact[0] - row_sums[-1]).nan_to_num_(0, 0, 0) if exact and exact[0].shape == row_sums[-1].shape else 0.0
+
+    def _sizes_of_scores(self, scores: torch.Tensor) -> torch.Tensor:
+        """Or of their matmul's terms, where those cancel: a backward pass may add them up in another order."""
+        if scores.numel() not in self._matmuls:
+            return finite_sizes(scores)
+        left, right = (finite_sizes(operand).square_() for operand in self._matmuls[scores.numel()])
+        return finite_sizes(scores).maximum(finite_sizes(left @ right).sqrt_().reshape(scores.shape))
 
     def _note_matmul(self, call: Call) -> None:
         left, right = call.args[:2]
