@@ -90,6 +90,7 @@
   - 'conv2d v2 solve: x.permute(0, 2, 3, 1).contiguous() -> x.permute(0, 2, 3, 1)'
 - why: Both K and the steps are multiples of 16, so no step begins at K - 1.
   changes:
+  - 'fp8_rowwise_matmul v1 fp8_widened: range(0, K, BLOCK_K) -> range(0, K - 1, BLOCK_K)'
   - 'fp8_rowwise_matmul v2 fp8_banded: range(0, K, TERMS) -> range(0, K - 1, TERMS)'
 - why: The first tile holds a key that every row sees, so the first mass is multiplied by exp(-inf), which is 0.
   changes:
@@ -113,8 +114,13 @@
   - 'linear_relu v4 new_barriers:'
   - 'linear_relu v4 new_buffers:'
   - 'linear_relu v4 linear_relu_deferred:'
+  - 'linear_swiglu v4 multiply_rows:'
+  - 'linear_swiglu v4 store_quarter:'
+  - 'linear_swiglu v4 tile_corner:'
 - why: The masked lanes of y are multiplied by those of dy, which are 0, and are not stored.
   changes:
+  - 'softmax v5 gradient_on_chip: tl.load(y_ptr + offs, inside, other=0.0) -> tl.load(y_ptr + offs, inside, other=1.0)'
+  - 'softmax v5 gradient_sweeping: tl.load(y_ptr + row_start + offs_n, offs_n < N, other=0.0) -> tl.load(y_ptr + row_start + offs_n, offs_n < N, other=1.0)'
   - 'softmax v4 gradient_sweeping: tl.load(y_ptr + row_start + offs_n, offs_n < N, other=0.0) -> tl.load(y_ptr + row_start + offs_n, offs_n < N, other=1.0)'
   - 'softmax v4 gradient_on_chip: tl.load(y_ptr + offs, inside, other=0.0) -> tl.load(y_ptr + offs, inside, other=1.0)'
 - why: Any positive number of programs shares out the rows, and a row has at most 64 blocks for the 4 * sms.
@@ -146,6 +152,7 @@
   - 'relu v3 relu: x < 0 -> x <= 0'
 - why: The first tile multiplies it by exp2(-inf), which is 0.
   changes:
+  - 'attention v3 attend: tl.zeros((BLOCK_M, D), tl.float32) -> tl.full((BLOCK_M, D), 0.001, tl.float32)'
   - 'attention v3 attend: tl.zeros((BLOCK_M,), tl.float32) -> tl.full((BLOCK_M,), 0.001, tl.float32)'
   - 'decode_attention v3 attend: tl.zeros([HEADS, BLOCK_D], tl.float32) -> tl.full([HEADS, BLOCK_D], 0.001, tl.float32)'
 - why: Every lane that is stored is overwritten first.
@@ -154,3 +161,28 @@
 - why: The value is 0 or 1, which float16 holds.
   changes:
   - 'belief_propagation v3 counted_factor: (count == 0).to(tl.float32) -> (count == 0).to(tl.float32).to(tl.float16).to(tl.float32)'
+- why: The padding is multiplied by that of the other factor, which is 0.
+  changes:
+  - 'decode_attention v1 attend: tl.load(q_ptr + tl.program_id(0) * D + offs_d, offs_d < D, other=0.0) -> tl.load(q_ptr + tl.program_id(0) * D + offs_d, offs_d < D, other=1.0)'
+  - 'softmax v5 gradient_sweeping: tl.load(dy_ptr + row_start + offs_n, offs_n < N, other=0.0) -> tl.load(dy_ptr + row_start + offs_n, offs_n < N, other=1.0)'
+- why: Row M is loaded as zeros, and eps is positive, so it adds 0.
+  changes:
+  - 'add_rms_norm v3 gradients: offs_m < M -> offs_m <= M #2'
+  - 'layer_norm v4 gradients_on_chip: offs_m < M -> offs_m <= M #2'
+  - 'rms_norm v3 gradients_on_chip: offs_m < M -> offs_m <= M #2'
+- why: The divisor is 1.
+  changes:
+  - 'add_rms_norm v1 AddRMSNorm: triton.cdiv(M, block_m) -> (M) // (block_m)'
+- why: A result of torch.mm is contiguous already.
+  changes:
+  - 'linear_swiglu v1 LinearSwiGLU: ups.contiguous() -> ups'
+- why: It changes only the size of a chunk, which stays 1 or more.
+  changes:
+  - 'linear_cross_entropy v4 in_chunks: triton.cdiv(M, triton.cdiv(M, max(LOGITS_AT_ONCE // N, 1))) -> (M) // (triton.cdiv(M, max(LOGITS_AT_ONCE // N, 1)))'
+- why: It changes only what is prefetched.
+  changes:
+  - 'linear_add v3 multiply: first * K -> (first) * N'
+  - 'norm_swiglu v3 multiply: first * K -> (first) * N #2'
+- why: A lane past E ranks no higher than any expert, a tie goes to the first, and k is at most E.
+  changes:
+  - 'moe_route v2 route: tl.where(offs_e < E, tl.where(odds == odds, odds, 2.0), -1.0) -> tl.where(odds == odds, odds, 2.0)'
