@@ -16,7 +16,8 @@ class Finder:
             run = found.loader.exec_module
             found.loader.exec_module = lambda module: (run(module), stand_in_nvml.install(module))
             return found
-        if name != "kernelmill.engine.judge":
+        is_sanitized = sys.orig_argv[-1] == name == "kernelmill.execution.worker.main"  # it comes from no fork server
+        if name != "kernelmill.engine.judge" and not (is_sanitized and "stand_in_gpu" not in sys.modules):
             return None
         import stand_in_gpu
 

@@ -104,12 +104,17 @@ class Harness:
         return self._separable[key]
 
     def kernel(
-        self, kernel: Kernel, mode: Mode = "launch", *, chip: Chip | None = None, traced: bool = False
+        self,
+        kernel: Kernel,
+        mode: Mode = "launch",
+        *,
+        chip: Chip | None = None,
+        traced: bool = False,
+        patient: bool = False,
     ) -> Worker:
-        """`chip` is what to compile for, if not this device."""
-        patience = _PATIENCE if mode == "sanitize" else 1
+        """`chip` is what to compile for, if not this device. A `patient` worker has a longer time limit."""
         worker = self._worker(
-            patience,
+            patient,
             file=re.sub(r'["\\\x00-\x1f]', "_", kernel.file),  # Triton copies the name into PTX, between quotes
             source=kernel.source,
             mode=mode,
@@ -126,7 +131,12 @@ class Harness:
         if function.startswith(f"{REFERENCE_FILE}:"):
             function, source = function.partition(":")[2], (self.snapshot.reference_source or "").encode()
         return self._worker(
-            _PATIENCE, file=REFERENCE_FILE, source=source, function=function, mode="time", torch_compile=torch_compile
+            patient=True,
+            file=REFERENCE_FILE,
+            source=source,
+            function=function,
+            mode="time",
+            torch_compile=torch_compile,
         )
 
     def launch(self, worker: Worker, case: Case, condition: Condition = "plain") -> None:
@@ -229,8 +239,8 @@ class Harness:
                 fault.note(case=case.model_dump(), arguments=arguments, circumstance=circumstance, variant=variant)
             raise
 
-    def _worker(self, patience: int, **what: Any) -> Worker:
-        timeout_s, tf32 = patience * self.environment.timeout_s, self.spec.precision == "tf32"
-        memory_gb = self.environment.memory_gb * (_ROOM if patience > 1 or what["mode"] == "compile" else 1)
+    def _worker(self, patient: bool, **what: Any) -> Worker:
+        timeout_s, tf32 = self.environment.timeout_s * (_PATIENCE if patient else 1), self.spec.precision == "tf32"
+        memory_gb = self.environment.memory_gb * (_ROOM if patient or what["mode"] in ("compile", "sanitize") else 1)
         what |= {"timeout_s": timeout_s, "memory_gb": memory_gb, "tf32": tf32, "timer": self.environment.timer}
         return Worker(self.device, Load(device=self.device.kind, capability=self.device.capability, **what))

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -52,6 +53,7 @@ class Validation:
             self._plan = with_backward(self._plan, harness.spec, harness.budget, outputs, seed)
         self._kept = still_allowed(harness.spec, kept, harness.budget)
         self._passed: list[PassedCall] = []
+        self._has_passed_one = threading.Event()
         self._checks: list[str] = []
         self._not_covered = [*self._plan.not_covered, *harness.device.blind_spots]
         self._too_large: list[Case] = []
@@ -81,7 +83,8 @@ class Validation:
                 compiled = None if is_alone else thread.submit(self._compile, compiler)
             elif helpers and not harness.environment.without_sanitizer:
                 sample = sample_to_sanitize(harness, plan.generated)
-                sanitized = sample, stack.enter_context(sanitizing_ahead(harness, self._kernel, sample))
+                ahead = sanitizing_ahead(harness, self._kernel, sample, self._has_passed_one)
+                sanitized = sample, stack.enter_context(ahead)
             workloads = self._judge_all()
             if plan.tall:
                 self._judge_tall(plan.tall)
@@ -183,6 +186,7 @@ class Validation:
             self.failing_case = drawn.case
             try:
                 self._passed.append(validator.judge(drawn, **depth))
+                self._has_passed_one.set()
                 return self._passed[-1]
             except OutOfTime as error:
                 self._too_slow.append(f"{self._harness.describe(drawn.case)}: {error}")
@@ -263,7 +267,7 @@ class Validation:
         is_picky = self._refused or self._unsuitable  # and a refusal ends the tool
         cases = sample_to_sanitize(harness, self.passed_cases if is_picky else self._plan.generated)
         if not (ahead and ahead[0] == cases and ahead[1]()):
-            with harness.kernel(self._kernel, "sanitize") as worker:
+            with harness.kernel(self._kernel, "sanitize", patient=True) as worker:
                 for case in cases:
                     with self._excusing(case, self._refused), contextlib.suppress(RefusedCase):
                         harness.launch(worker, case, "exact")

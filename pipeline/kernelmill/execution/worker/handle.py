@@ -50,10 +50,7 @@ class Worker:
 
     def __enter__(self) -> Self:
         try:
-            if not (self._await(_START_S) and self._greeted()):
-                raise MachineFault(f"a worker's process did not start: {self._text().strip()[-500:]}")
-            self._ready = True
-            self._prepare()
+            self.get_ready()
             self.reload()
         except BaseException:
             self.__exit__()
@@ -62,6 +59,15 @@ class Worker:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def get_ready(self) -> None:
+        """All of its start that comes before the file is imported."""
+        if self._ready:
+            return
+        if not (self._await(_START_S) and self._greeted()):
+            raise MachineFault(f"a worker's process did not start: {self._text().strip()[-500:]}")
+        self._ready = True
+        self._prepare()
 
     def close(self) -> None:
         if self._closed:
