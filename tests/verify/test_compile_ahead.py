@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 from kernelmill.execution.devices.cuda import CudaDevice
@@ -25,6 +27,20 @@ def test_helpers_compile_each_case_and_one_that_hangs_ends_with_the_block(binari
     with compiling_ahead(harness, Kernel("v1.py", gated(tmp_path / "gate").encode()), cases, 1):
         until((tmp_path / "gate.reached").exists)
     assert len(binaries()) == 3
+
+
+def test_a_helper_that_fails_does_not_wait_for_a_judge_that_has_the_device_to_itself(tmp_path):
+    harness, gate = harness_of("vector_add"), tmp_path / "gate"
+    kernel = Kernel("v1.py", f"def solve(x, y):\n    exec({gated(gate)!r})\n".encode())
+
+    def second_try():
+        cases = [small_case(harness.spec, harness.device.budget)]
+        with harness.device.lock.exclusive(), compiling_ahead(harness, kernel, cases, 1):
+            until(gate.with_suffix(".reached").exists)
+
+    (judge := threading.Thread(target=second_try, daemon=True)).start()
+    until(lambda: not judge.is_alive())
+    assert gate.with_suffix(".reached").exists()
 
 
 @pytest.mark.gpu

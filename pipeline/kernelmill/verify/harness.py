@@ -229,12 +229,12 @@ class Harness:
     def naming(
         self, case: Case, circumstance: str | None = None, variant: str | None = None, inputs: Inputs | None = None
     ) -> Iterator[None]:
-        """Adds the case to a fault."""
+        """Adds the case to a fault. Only `inputs` need the device, for which a helper's thread must not wait."""
         try:
             yield
         except KernelFault as fault:
             if fault.verdict != "unsupported":
-                with self.device.lock.shared():
+                with self.device.lock.shared() if inputs else contextlib.nullcontext():
                     arguments = in_words(self.spec, case, inputs)
                 fault.note(case=case.model_dump(), arguments=arguments, circumstance=circumstance, variant=variant)
             raise
