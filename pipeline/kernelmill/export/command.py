@@ -1,5 +1,6 @@
 """One export, from the records of a workspace to a judged package in a folder."""
 
+import contextlib
 import keyword
 import os
 import re
@@ -81,7 +82,9 @@ def _try_all(package: Package, bench: Workbench) -> dict[str, Selection | Valida
     An op is surveyed while it is judged, since each of the two leaves the GPU idle for much of its time.
     """
     jobs = jobs_per_gpu(bench.gpu.memory_mib) if bench.gpu else len(package.ops)
-    with only_one("export"), ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), jobs)) as threads:
+    with only_one("export"), contextlib.ExitStack() as stack:
+        threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), jobs))
+        stack.callback(threads.shutdown, cancel_futures=True)  # after Ctrl-C or an error, no more jobs begin
         judged = {op: threads.submit(retrying, partial(judge_exported, package, op, bench)) for op in package.ops}
         surveyed = {op: threads.submit(retrying, partial(with_regions, package, op, bench)) for op in package.ops}
         return {op: surveyed[op].result() if (record := judged[op].result()).passed else record for op in package.ops}
