@@ -43,6 +43,24 @@ def test_a_helper_that_fails_does_not_wait_for_a_judge_that_has_the_device_to_it
     assert gate.with_suffix(".reached").exists()
 
 
+def test_a_second_try_lets_go_of_the_device_while_it_compiles(tmp_path):
+    harness, gate = harness_of("vector_add"), tmp_path / "gate"
+    (ninja := tmp_path / "ninja").write_text(
+        f"#!/bin/sh\ntouch {gate}.reached\nuntil [ -e {gate} ]; do sleep 0.1; done\n"
+    )
+    ninja.chmod(0o755)
+    kernel = Kernel("v1.py", f"import subprocess\nsubprocess.run([{str(ninja)!r}])\n{ADD}".encode())
+
+    def time_something_else():
+        until(gate.with_suffix(".reached").exists)
+        with harness.device.lock.exclusive():
+            gate.touch()
+
+    threading.Thread(target=time_something_else, daemon=True).start()
+    with harness.device.lock.exclusive(), harness.kernel(kernel, "compile"):
+        assert gate.exists()
+
+
 @pytest.mark.gpu
 def test_a_launch_on_the_gpu_finds_what_was_compiled_without_it(binaries):
     harness, kernel = harness_of("vector_add", CudaDevice()), Kernel("v1.py", ADD.encode())

@@ -1,6 +1,7 @@
 """What can be learned about the machine in a few milliseconds, without importing torch."""
 
 import contextlib
+import fcntl
 import functools
 import importlib.metadata
 import json
@@ -162,4 +163,7 @@ def open_lock_file(name: str) -> Iterator[int]:
             f"`chmod 1777 {path.parent}`, or name another in KERNELMILL_LOCK_DIR"
         ) from None
     with path.open("rb", buffering=0) as file:
-        yield file.fileno()
+        try:
+            yield file.fileno()
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # closing would leave it with any process that a reference has forked

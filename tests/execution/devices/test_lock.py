@@ -1,3 +1,4 @@
+import subprocess
 import threading
 
 import pytest
@@ -51,6 +52,16 @@ def test_a_timer_runs_while_a_sharer_has_lent_the_lock():
         waiting = enter(order, "after", DeviceLock.exclusive)
         assert order == ["during"]
     waiting.join()
+
+
+def test_a_process_that_was_forked_during_a_hold_does_not_prolong_it():
+    order, lock = [], DeviceLock("card")
+    with lock.shared():
+        child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[lock._use])
+    with child:
+        timer = enter(order, "timer", DeviceLock.exclusive)
+        timer.join(30)
+        assert order == ["timer"]
 
 
 def test_each_thread_holds_a_lock_for_itself():

@@ -137,6 +137,7 @@ class Worker:
     def _exchange(self, request: Order) -> Reply:
         limit = left = _START_S if request.do == "prepare" else self._load.timeout_s
         what = "its import" if isinstance(request, Load) else "a call"
+        is_timed = self._load.mode == "time" and not isinstance(request, Load)
         try:
             self._child.channel.send_bytes(request.model_dump_json().encode())
             while True:
@@ -145,7 +146,7 @@ class Worker:
                 if not reply.notice:
                     return reply
                 left -= time.monotonic() - started
-                with self._device.lock.lent():
+                with self._device.lock.lent(even_exclusive=not is_timed):
                     self._receive(_PATIENCE * limit, "a compilation", _PATIENCE * limit)
                 self._child.channel.send_bytes(b"go on")
         except (EOFError, OSError):

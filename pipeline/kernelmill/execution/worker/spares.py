@@ -4,7 +4,9 @@ A spare has run none of the user's code. Like any worker it serves one kernel, a
 """
 
 import os
+import signal
 import threading
+import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -71,7 +73,10 @@ def refill(device: Device, targets: list[str], is_needed: threading.Event) -> No
                     warm_up = Load(do="warm_up", device=device.kind, timeout_s=_START_S, file="")
                     spare.child.channel.send_bytes(warm_up.model_dump_json().encode())
                     spare.is_warm = True
+                deadline = time.monotonic() + _START_S
                 while spare in _spares and not wait([spare.child.channel], _QUIET_S / 10):
-                    pass
+                    if time.monotonic() > deadline:
+                        spare.child.send_signal(signal.SIGKILL)
+                        return
         except (EOFError, OSError):
             return  # whoever takes it finds out why
