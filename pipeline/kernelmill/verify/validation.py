@@ -53,7 +53,7 @@ class Validation:
             self._plan = with_backward(self._plan, harness.spec, harness.budget, outputs, seed)
         self._kept = still_allowed(harness.spec, kept, harness.budget)
         self._passed: list[PassedCall] = []
-        self._has_passed_one = threading.Event()
+        self._may_sanitize = threading.Event()
         self._checks: list[str] = []
         self._not_covered = [*self._plan.not_covered, *harness.device.blind_spots]
         self._too_large: list[Case] = []
@@ -73,7 +73,8 @@ class Validation:
         cases = self._compilable(
             [*plan.steps, *plan.generated, *plan.special, *plan.workloads.values(), *plan.extremes]
         )
-        is_alone = harness.device.lock.is_held  # as in a second try: other threads would wait for the device for ever
+        # A second try wants a quiet host, and the sanitizer's thread would wait for the device for ever.
+        is_alone = harness.device.lock.is_held
         helpers = spare_cores() if harness.device.compiles and not is_alone else 0
         with compiling_ahead(harness, self._kernel, cases, helpers), contextlib.ExitStack() as stack:
             sanitized = None
@@ -83,7 +84,7 @@ class Validation:
                 compiled = None if is_alone else thread.submit(self._compile, compiler)
             elif helpers and not harness.environment.without_sanitizer:
                 sample = sample_to_sanitize(harness, plan.generated)
-                ahead = sanitizing_ahead(harness, self._kernel, sample, self._has_passed_one)
+                ahead = sanitizing_ahead(harness, self._kernel, sample, self._may_sanitize)
                 sanitized = sample, stack.enter_context(ahead)
             workloads = self._judge_all()
             if plan.tall:
@@ -186,7 +187,7 @@ class Validation:
             self.failing_case = drawn.case
             try:
                 self._passed.append(validator.judge(drawn, **depth))
-                self._has_passed_one.set()
+                self._may_sanitize.set()
                 return self._passed[-1]
             except OutOfTime as error:
                 self._too_slow.append(f"{self._harness.describe(drawn.case)}: {error}")

@@ -39,7 +39,7 @@ def _measure(harness: Harness, kernel: Kernel, coverage: Coverage, configs: dict
     facts: Facts = {"chip": harness.device.chip}
     timed = timed_workloads(harness, covered) if harness.device.has_clock else list(covered)
     describe = functools.partial(_describe, harness, kernel, timed, configs if harness.device.has_clock else {})
-    with ThreadPoolExecutor(1) as thread:  # in a second try, it would wait for the device for ever
+    with ThreadPoolExecutor(1) as thread:  # unused in a second try, which wants a quiet host
         described = None if harness.device.lock.is_held else thread.submit(describe)
         if harness.device.has_clock:
             facts["configs"] = configs
