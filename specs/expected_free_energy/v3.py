@@ -1,8 +1,9 @@
 """Expected free energy as two matrix products and a sum of the beliefs alone.
 
 G = sum(q log q) - q (log pi)^T - (q o) pi^T. With tl.dot a thread adds up whole results, and no [B, P, S] tile
-exists. The first two terms nearly cancel, which TF32 would not survive; they are subtracted at every step, before
-either has grown.
+exists. The first two terms nearly cancel, which TF32 would not survive, and even float32 loses a digit unless both stay
+small. So each logarithm is of the ratio to a uniform 1 / S, which takes the same amount from both; they are subtracted
+at every step; and the small third term has a sum of its own.
 Traffic: one read of the observations and beliefs for each BLOCK_P policies, and one write. The policies stay in the
 L2.
 """
@@ -32,8 +33,9 @@ def free_energy(
         o = load_tile(o_ptr, offs_b, offs_s, B, S)
         q = load_tile(q_ptr, offs_b, offs_s, B, S)
         pi = load_tile(pi_ptr, offs_p, offs_s, P, S)
-        cross = tl.dot(q, tl.log(pi + EPS).T, input_precision="ieee")
-        total += tl.sum(q * tl.log(q + EPS), 1, keep_dims=True) - tl.dot(q * o, pi.T, cross, input_precision="ieee")
+        own = tl.sum(q * tl.log(q * S + EPS * S), 1, keep_dims=True)
+        cross = tl.dot(q, tl.log(pi * S + EPS * S).T, input_precision="ieee")
+        total += own - cross - tl.dot(q * o, pi.T, input_precision="ieee")
     inside = (offs_b[:, None] < B) & (offs_p[None, :] < P)
     tl.store(out_ptr + offs_b[:, None] * P + offs_p[None, :], total, inside)
 

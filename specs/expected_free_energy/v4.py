@@ -31,9 +31,9 @@ def free_energy(
         o = load_tile(o_ptr, offs_b, offs_s, B, S)
         q = load_tile(q_ptr, offs_b, offs_s, B, S)
         pi = load_tile(pi_ptr, offs_p, offs_s, P, S)
-        cross = tl.dot(q, tl.log(pi + EPS).T, input_precision="tf32x3")
+        cross = tl.dot(q, tl.log(pi * S + EPS * S).T, input_precision="tf32x3")
         cross = tl.dot(q * o, pi.T, cross, input_precision="tf32x3")
-        total += tl.sum(q * tl.log(q + EPS), 1, keep_dims=True) - cross
+        total += tl.sum(q * tl.log(q * S + EPS * S), 1, keep_dims=True) - cross
     inside = (offs_b[:, None] < B) & (offs_p[None, :] < P)
     tl.store(out_ptr + offs_b[:, None] * P + offs_p[None, :], total, inside)
 

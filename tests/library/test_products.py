@@ -9,6 +9,7 @@ import torch
 
 from kernelmill.errors import KernelFault
 from kernelmill.execution.devices.interpreter.numerics import fp8_dot
+from kernelmill.spec.case import Case
 from kernelmill.spec.kernel import Kernel
 from kernelmill.verify.drawn import DrawnCase
 from kernelmill.verify.harness import Harness
@@ -168,3 +169,13 @@ def test_a_sum_that_stays_on_the_float8_tensor_cores_is_wrong():
     fast = kernel(f"{FP8}/v2", "total += tl.dot(a, b)", "total = tl.dot(a, b, total)")
     with harness.kernel(fast) as worker, pytest.raises(KernelFault, match="values off"):
         Validator(harness, worker).judge(asked)
+
+
+@pytest.mark.parametrize("version", ["v3", "v4"])
+def test_free_energy_keeps_its_digits_where_a_belief_is_near_the_only_policy(version):
+    """A GPU adds a product's terms one by one, which errs several times as much. So this has to leave a margin."""
+    harness = harness_of("expected_free_energy")
+    ranges = {"observations": "small", "beliefs": "peaks", "policies": "peaks"}
+    case = Case(axes={"B": 257, "S": 64, "P": 1}, dtype="float32", ranges=ranges)
+    with harness.kernel(kernel(f"expected_free_energy/{version}")) as worker:
+        assert Validator(harness, worker).judge(DrawnCase(harness, case)).tolerance_used < 0.35
