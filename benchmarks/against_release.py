@@ -21,8 +21,11 @@ from kernelmill.benchmark.comparison import Contender
 from kernelmill.benchmark.contenders import time_together, version_contender
 from kernelmill.records.summary import Summary, WorkloadSummary
 from kernelmill.records.tuning import SavedTuning
+from kernelmill.report import wording
 from kernelmill.spec.kernel import Kernel
+from kernelmill.spec.loader import SPECS
 from kernelmill.verify.harness import Harness
+from kernelmill.workspace.layout import Layout
 
 LEAST_US, MOST_RATIO = 20, 1.03
 
@@ -31,7 +34,8 @@ LEAST_US, MOST_RATIO = 20, 1.03
 class Entry:
     """A version on one workload, in one checkout's report."""
 
-    reports: Path
+    root: Path
+    layout: Layout
     op: str
     version: str
     workload: WorkloadSummary
@@ -41,9 +45,9 @@ class Entry:
         return self.workload.versions_us[self.version]
 
     def contender(self, harness: Harness, index: int) -> Contender:
-        file, configs = self.reports.parents[1] / "specs" / self.op / f"{self.version}.py", {}
+        file, configs = self.root / SPECS / self.op / f"{self.version}.py", {}
         if config := self.workload.versions_configs.get(self.version):
-            saved = SavedTuning.read(self.reports / "tuning" / self.op / f"{self.version}.json")
+            saved = SavedTuning.read(self.root / self.layout.saved_tuning(self.op, self.version))
             configs[index] = saved.tuning.configs.index(config)
         return version_contender(harness, Kernel(file.name, file.read_bytes()), [index], configs)
 
@@ -53,9 +57,9 @@ def is_same(old: WorkloadSummary, new: WorkloadSummary) -> bool:
     return old.axes.items() <= new.axes.items() and (old.dtype, old.layouts) == (new.dtype, new.layouts)
 
 
-def pairs(released: Path, today: Path) -> Iterator[tuple[Entry, Entry, int]]:
+def pairs(released: Path, layout: Layout) -> Iterator[tuple[Entry, Entry, int]]:
     """Each with the workload's place in today's spec."""
-    before, now = (Summary.read(reports / "summary.json").ops for reports in (released, today))
+    before, now = (Summary.read(root / layout.summary_json).ops for root in (released, Path()))
     for op, summary in before.items():
         for old in summary.workloads:
             if not old.best or old.versions_us[old.best] <= LEAST_US:
@@ -67,7 +71,7 @@ def pairs(released: Path, today: Path) -> Iterator[tuple[Entry, Entry, int]]:
             index, new = matches[0]
             for then, best in dict.fromkeys([(old.best, new.best), (summary.best, now[op].best)]):
                 if then and best:
-                    yield Entry(released, op, then, old), Entry(today, op, best, new), index
+                    yield Entry(released, layout, op, then, old), Entry(Path(), layout, op, best, new), index
 
 
 def side_by_side(harness: Harness, old: Entry, new: Entry, index: int) -> float:
@@ -84,13 +88,12 @@ def main() -> int:
     parser.add_argument("--device", default="nvidia-h200")
     args = parser.parse_args()
     environment, rows, slower = probe(), [], 0
-    for old, new, index in pairs(args.release / "reports" / args.device, Path("reports", args.device)):
+    for old, new, index in pairs(args.release, Layout(args.device)):
         ratio, again = new.us / old.us, None
         if ratio > MOST_RATIO and environment.ceilings:
             again = side_by_side(Harness(environment, library().ops[old.op].snapshot), old, new, index)
         slower += (again or ratio) > MOST_RATIO
-        sizes = " ".join(f"{axis}={size}" for axis, size in old.workload.axes.items())
-        rows.append([old.op, f"{sizes} {old.workload.dtype}", old.version, old.us, new.version, new.us, ratio, again])
+        rows.append([old.op, wording.workload(old.workload), old.version, old.us, new.version, new.us, ratio, again])
     print(tabulate(rows, ["op", "workload", "then", "us", "now", "us", "ratio", "side by side"], floatfmt=".3f"))
     print(f"{slower} of {len(rows)} are over {MOST_RATIO - 1:.0%} slower")
     return int(slower > 0)
