@@ -5,12 +5,11 @@
 
 Run it from the checkout. It compares the two summaries on each of the release's workloads above 20 us: the workload's
 best versions, and the op's. Two runs differ by their GPUs too, so on a GPU it times a pair that is over 3% slower
-again, side by side, and that decides. Exits with 1 if a pair stays slower.
+again, side by side, and that decides. Exits with 1 if a pair stays slower, or a workload has no time today.
 """
 
 import argparse
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,8 +56,9 @@ def is_same(old: WorkloadSummary, new: WorkloadSummary) -> bool:
     return old.axes.items() <= new.axes.items() and (old.dtype, old.layouts) == (new.dtype, new.layouts)
 
 
-def pairs(released: Path, layout: Layout) -> Iterator[tuple[Entry, Entry, int]]:
-    """Each with the workload's place in today's spec."""
+def pairs(released: Path, layout: Layout) -> tuple[list[tuple[Entry, Entry, int]], list[str]]:
+    """Each with the workload's place in today's spec. Then the workloads that have no time today."""
+    found, untimed = [], []
     before, now = (Summary.read(root / layout.summary_json).ops for root in (released, Path()))
     for op, summary in before.items():
         for old in summary.workloads:
@@ -66,12 +66,13 @@ def pairs(released: Path, layout: Layout) -> Iterator[tuple[Entry, Entry, int]]:
                 continue
             matches = [(at, new) for at, new in enumerate(now[op].workloads) if is_same(old, new)] if op in now else []
             if not (matches and matches[0][1].best):
-                print(f"{op} has no time today on {old.axes}")
+                untimed.append(f"{op} has no time today on {wording.workload(old)}")
                 continue
             index, new = matches[0]
             for then, best in dict.fromkeys([(old.best, new.best), (summary.best, now[op].best)]):
                 if then and best:
-                    yield Entry(released, layout, op, then, old), Entry(Path(), layout, op, best, new), index
+                    found.append((Entry(released, layout, op, then, old), Entry(Path(), layout, op, best, new), index))
+    return found, untimed
 
 
 def side_by_side(harness: Harness, old: Entry, new: Entry, index: int) -> float:
@@ -88,15 +89,16 @@ def main() -> int:
     parser.add_argument("--device", default="nvidia-h200")
     args = parser.parse_args()
     environment, rows, slower = probe(), [], 0
-    for old, new, index in pairs(args.release, Layout(args.device)):
+    compared, untimed = pairs(args.release, Layout(args.device))
+    for old, new, index in compared:
         ratio, again = new.us / old.us, None
         if ratio > MOST_RATIO and environment.ceilings:
             again = side_by_side(Harness(environment, library().ops[old.op].snapshot), old, new, index)
         slower += (again or ratio) > MOST_RATIO
         rows.append([old.op, wording.workload(old.workload), old.version, old.us, new.version, new.us, ratio, again])
     print(tabulate(rows, ["op", "workload", "then", "us", "now", "us", "ratio", "side by side"], floatfmt=".3f"))
-    print(f"{slower} of {len(rows)} are over {MOST_RATIO - 1:.0%} slower")
-    return int(slower > 0)
+    print(f"{slower} of {len(rows)} are over {MOST_RATIO - 1:.0%} slower", *untimed, sep="\n")
+    return int(bool(slower or untimed))
 
 
 if __name__ == "__main__":
