@@ -20,3 +20,4 @@ versions:
   - {file: v1.py, note: two sweeps over each row}
   - {file: v2.py, note: one sweep with a maximum for each thread}
   - {file: v3.py, note: aligned loads at any width}
+  - {file: v4.py, note: several short rows to a program}

@@ -15,3 +15,4 @@ versions:
   - {file: v1.py, note: one program to a tile of results}
   - {file: v2.py, note: long sums are split between programs}
   - {file: v3.py, note: the last program to finish adds the parts}
+  - {file: v4.py, note: the second launch starts early}
