@@ -50,6 +50,11 @@ def fenced(content: str, language: str = "text") -> str:
     return f"{fence}{language}\n{content.rstrip()}\n{fence}"
 
 
+def all_of(names: Sequence[str]) -> str:
+    """As in "q, k and v"."""
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
 def workload(entry: WorkloadSummary) -> str:
     return phrases.workload(entry.axes, entry.dtype, entry.layouts, entry.values)
 
@@ -61,8 +66,8 @@ def workloads(op: OpSummary) -> list[str]:
 def signature(spec: Spec) -> str:
     """Such as `solve(x: [M, N], dim=-1), with M up to 8 and N up to 1024`."""
     parts = [_parameter(name, given) for name, given in spec.inputs.items()]
-    limits = " and ".join(f"{axis} up to {spec.largest(axis)}" for axis in spec.limits)
-    gradients = f", differentiable in {' and '.join(spec.gradients)}" * bool(spec.gradients)
+    limits = all_of([f"{axis} up to {spec.largest(axis)}" for axis in spec.limits])
+    gradients = f", differentiable in {all_of(spec.gradients)}" * bool(spec.gradients)
     return f"solve({', '.join(parts)})" + (f", with {limits}" if limits else "") + gradients
 
 
