@@ -197,7 +197,10 @@ def test_each_tool_takes_the_originals_arguments_and_a_slow_op_reaches_its_end(w
         assert "plus/v2.py" in await call("write_kernel_code", path=str(tmp_path / "slow.py"))
         threading.Timer(wait_s, gate.touch).start() if wait_s else None
         assert "Next: get_result()" in await call("measure_kernel_time", waits=False, warmup=25, rep=100)
-        assert "measure_kernel_time has not answered yet" in await call("get_current_status", waits=False)
+        for _ in range(30):  # on a busy machine the status may be late too, and asking again joins that call
+            if "is still running" not in (status := await call("get_current_status", waits=False)):
+                break
+        assert "measure_kernel_time has not answered yet" in status
         gate.touch() if not wait_s else None
         reply = await call("get_result")
         assert "v2: passed" in reply and "warmup and rep are not used" in reply
