@@ -1,9 +1,12 @@
 import json
+import subprocess
 import sys
+from collections import Counter
 
 import pytest
 import torch
 
+from kernelmill.capture.command import record
 from kernelmill.capture.inside.costs import Costs
 from kernelmill.cli import main
 from kernelmill.spec.editing import with_workloads
@@ -120,6 +123,22 @@ def test_modules_are_known_by_what_they_compute_and_edits_stay(capture, tmp_path
     found, _ = capture(script)
     assert before == {path: path.read_bytes() for path in tmp_path.glob("specs/*/*")}
     assert ("op", "gemma_like") in [(row["kind"], row["op"]) for row in found["rows"]]
+
+
+def test_a_script_gives_the_same_results_however_it_uses_torch(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    command = [sys.executable, str(CHECKOUT / "tests/capture/unusual_script.py")]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as plain:
+        units = record(command)
+        assert capfd.readouterr().out == plain.communicate()[0]
+    calls = Counter()
+    for unit in (unit for unit in units if unit.kind == "op" and "x" in unit.tensors):
+        calls[unit.name, unit.tensors["x"].shape[0]] += unit.calls
+    assert calls["rms_norm", 2] == 1  # recognised within torch.func's transforms
+    assert calls["layer_norm", 3] == 2  # not compiled
+    assert calls["layer_norm", 10] == 3  # once before the fork, and twice in the child
+    assert calls["dropout", 9] == 2 and {unit.values["p"].value for unit in units if unit.name == "dropout"} == {0.25}
+    assert calls["dropout", 11] == 1 and "swiglu" in {unit.name for unit in units}  # it is no part of the activation
 
 
 @pytest.mark.parametrize(("code", "cause"), [("exit(4)", "ended with status 4"), ("pass", "called no module or op")])

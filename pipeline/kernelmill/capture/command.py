@@ -44,7 +44,6 @@ def record(command: Sequence[str], *, keeps_stdout: bool = True) -> list[Unit]:
         variables = os.environ | {
             "KERNELMILL_CAPTURE": scratch,
             "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])),
-            "TORCHDYNAMO_DISABLE": "1",
         }
         with subprocess.Popen(command, env=variables, stdout=None if keeps_stdout else sys.stderr) as script:
             previous = signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C ends the script, and the capture goes on

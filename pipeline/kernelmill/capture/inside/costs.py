@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves
 
 from kernelmill.verify.oracle.flops import flop_counter
@@ -70,7 +71,7 @@ class Costs:
 
 def tensors_in(values: Any) -> list[torch.Tensor]:
     """Those that have plain sizes and strides, and memory."""
-    tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor) and not is_lazy(leaf)]
     return [each for each in tensors if each.layout == torch.strided and not (each.is_nested or each.is_meta)]
 
 

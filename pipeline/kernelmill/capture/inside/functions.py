@@ -11,11 +11,12 @@ Values = dict[str, Any] | None  # None: this call is no case of the op
 
 def _layer_norm(input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Values:
     fits = weight is not None and bias is not None and weight.ndim == 1
-    return {"x": input, "weight": weight, "bias": bias, "eps": eps} if fits else None
+    return {"x": input, "weight": weight, "bias": bias, "eps": float(eps)} if fits else None
 
 
 def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Values:
-    return {"x": input, "weight": weight, "eps": eps or 2**-23} if weight is not None and weight.ndim == 1 else None
+    fits = weight is not None and weight.ndim == 1
+    return {"x": input, "weight": weight, "eps": float(eps or 2**-23)} if fits else None
 
 
 def _softmax(input: Any, dim: int | None = None, *_: Any, **__: Any) -> Values:
@@ -31,14 +32,15 @@ def _relu(input: Any, inplace: bool = False) -> Values:
 
 
 def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Values:
-    return {"x": input, "p": p, "seed": 0} if training and p else None
+    return {"x": input, "p": float(p), "seed": 0} if training and p else None
 
 
 def _cross_entropy(
     input: Any, target: Any, weight: Any = None, ignore_index: int = -100, reduction: str = "mean", **others: Any
 ) -> Values:
     fits = input.ndim == 2 and target.ndim == 1 and weight is None and not any(others.values())
-    return {"logits": input, "target": target, "ignore_index": ignore_index, "reduction": reduction} if fits else None
+    scalars = {"ignore_index": int(ignore_index), "reduction": reduction}
+    return {"logits": input, "target": target, **scalars} if fits else None
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> Values:

@@ -4,16 +4,12 @@ A step of a backward pass is charged to whatever made its autograd node. Modules
 the workloads are those of the calls that an export will get.
 """
 
-import atexit
 import contextlib
 import inspect
-import json
-import os
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,9 +19,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from kernelmill.capture.inside.costs import Costs, bytes_of, tensors_in
+from kernelmill.capture.inside.costs import tensors_in
 from kernelmill.capture.inside.functions import READERS, UNDER_AUTOCAST
-from kernelmill.capture.inside.references import as_reference, ops_from
+from kernelmill.capture.inside.probing import is_lazy, is_tracing, unnoticed
+from kernelmill.capture.inside.references import as_reference
+from kernelmill.capture.inside.units import Unit, Units, described, numbered
 from kernelmill.export.runtime.apply import recognise, undo
 from kernelmill.export.runtime.autocast import autocast_dtype
 from kernelmill.export.runtime.gated import Gated, fusable
@@ -36,18 +34,8 @@ from kernelmill.export.runtime.swap import Swap, any_swap_of
 
 
 @dataclass
-class _Unit:
-    """The calls of one op, module or function with one signature. `facts` are those of `capture.found.Unit`."""
-
-    facts: dict[str, Any]
-    calls: int = 0
-    least_bytes: list[int] = field(default_factory=lambda: [0, 0])  # over all calls, forward and backward
-    costs: tuple[Costs, Costs] = field(default_factory=lambda: (Costs(), Costs()))
-
-
-@dataclass
 class _Frame:
-    unit: _Unit
+    unit: Unit
     module: nn.Module | None = None
     found: Swap | str | None = None
     is_whole: bool = False  # all that it calls is part of it
@@ -61,31 +49,22 @@ class _Thread(threading.local):
 
 
 class _Recorder:
-    def __init__(self, ops: Ops) -> None:
-        self._ops, self._thread = ops, _Thread()
-        self._units: dict[Any, _Unit] = {}
+    def __init__(self, ops: Ops, units: Units) -> None:
+        self._ops, self._units, self._thread = ops, units, _Thread()
         self._known: dict[Any, Swap | str] = {}
         self._found: WeakKeyDictionary[nn.Module, Swap | str] = WeakKeyDictionary()
-
-    def as_data(self) -> list[dict[str, Any]]:
-        return [
-            unit.facts
-            | {"calls": unit.calls, "least_bytes": unit.least_bytes}
-            | {"costs": [[cost.as_data() for cost in own.known.values()] for own in unit.costs]}
-            for unit in self._units.values()
-        ]
 
     def call_operator(self, operator: Any, args: Any, kwargs: Any) -> Any:
         node: Any = torch._C._current_autograd_node()
         frames = self._thread.frames
-        if self._thread.is_paused or not (self._units and (frames or node)):
+        if self._is_idle() or not (self._units and (frames or node)):
             return operator(*args, **kwargs)
-        unit = frames[-1].unit if frames else node.metadata.get(self) or self._unit("gradients' sums", "other", {})
+        unit = frames[-1].unit if frames else node.metadata.get(self) or self._units.of("gradients' sums", "other", {})
         return unit.costs[node is not None].run(operator, args, kwargs)
 
     def call_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         frames = self._thread.frames
-        if self._thread.is_paused or getattr(function, "__name__", "") in ("__get__", "backward", "grad"):
+        if self._is_idle() or getattr(function, "__name__", "") in ("__get__", "backward", "grad"):
             return function(*args, **kwargs)
         if frames and frames[-1].logits is not None and any(each is frames[-1].logits for each in args):
             frames[-1].logits = None
@@ -94,7 +73,7 @@ class _Recorder:
         if function in READERS and not (frames and frames[-1].is_whole):
             op, read = READERS[function]
             values = None
-            with self._pausing(), contextlib.suppress(TypeError, AttributeError):  # then torch will say what is wrong
+            with self._pausing(), contextlib.suppress(Exception):  # then torch will say what is wrong
                 values = read(*args, **kwargs)
             if values:
                 return self._whole(op, values, lambda: function(*args, **kwargs), is_swapped=False)
@@ -104,13 +83,13 @@ class _Recorder:
                 )
         if frames or not self._units:  # what comes before the first module or op only makes the model
             return self._labelled(function(*args, **kwargs))
-        with self._within(_Frame(self._unit("outside any module", "other", {}))):
+        with self._within(_Frame(self._units.of("outside any module", "other", {}))):
             return self._labelled(function(*args, **kwargs))
 
     def call_module(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         frames = self._thread.frames
         parent = frames[-1] if frames else None
-        if self._thread.is_paused or (parent and parent.is_whole):
+        if self._is_idle() or (parent and parent.is_whole):
             return call(module, *args, **kwargs)
         found = self._recognised(module)
 
@@ -122,7 +101,7 @@ class _Recorder:
         if parent and isinstance(parent.found, CausalLoss) and module is parent.module.get_output_embeddings():  # type: ignore[union-attr, operator]
             values = {"x": args[0], "weight": module.weight, "target": _targets_for(args[0]), "reduction": "mean"}
             parent.unit, parent.is_whole = self._op(parent.found.op, values), True
-            self._count(parent.unit, values, None)
+            parent.unit.count(values, None)
             parent.logits = run()
             return parent.logits
         if parent and isinstance(parent.found, Gated):
@@ -130,11 +109,14 @@ class _Recorder:
         return self._apart(module, args, kwargs, run)
 
     def begin_step(self, optimiser: torch.optim.Optimizer, *_: Any) -> None:
-        self._thread.frames.append(_Frame(unit := self._unit(f"{type(optimiser).__name__}'s step", "other", {})))
+        self._thread.frames.append(_Frame(unit := self._units.of(f"{type(optimiser).__name__}'s step", "other", {})))
         unit.calls += 1
 
     def end_step(self, *_: Any) -> None:
         self._thread.frames.pop()
+
+    def _is_idle(self) -> bool:
+        return self._thread.is_paused or is_tracing()
 
     def _apart(self, module: nn.Module, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
         """Its own steps are one unit, and its children and ops are others."""
@@ -144,7 +126,7 @@ class _Recorder:
         with self._within(frame), self._turning(frame):
             result = self._labelled(run())
         if frame.unit.facts["kind"] == "module":
-            self._count(frame.unit, (args, kwargs, list(module.parameters(recurse=False))), result)
+            frame.unit.count((args, kwargs, list(module.parameters(recurse=False))), result)
         return result
 
     def _within_gated(self, parent: _Frame, child: nn.Module, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
@@ -152,31 +134,33 @@ class _Recorder:
         found = parent.found
         assert isinstance(found, Gated)
         gate, up, down = (getattr(parent.module, name) for name in found.projections)
-        if child not in (gate, up, down):
+        tail = getattr(parent.module, found.tail) if found.tail else None
+        if child not in (gate, up, down, tail):
             with self._within(_Frame(parent.unit, is_whole=True)):
                 return run()
         with self._pausing():
-            given = fusable(args[0], gate, up) if child is not down else ()
+            given = fusable(args[0], gate, up) if child in (gate, up) else ()
             is_narrow = given and (autocast_dtype(given[0].device) or given[0].dtype).itemsize < 4
         if found.whole and is_narrow:
             values = dict(zip(self._ops[found.whole.op].parameters, given, strict=True))
             with self._within(_Frame(unit := self._op(found.whole.op, values), is_whole=True)):
                 result = self._labelled(run())
             if child is gate:
-                self._count(unit, values, result)
+                unit.count(values, result)
         else:
             result = self._apart(child, args, kwargs, run)
         if child is gate:
             values = dict.fromkeys(self._ops[found.op].parameters, result)
             parent.unit = self._op(found.op, values)
-            self._count(parent.unit, values, result)
+            parent.unit.count(values, result)
         return result
 
     def _recognised(self, module: nn.Module) -> Swap | str:
         if module not in self._found:
+            if is_lazy(module):
+                return ""
             undo(module, any_swap_of)  # the script may call `apply` already
-            # A checkpoint would count the tensors that the probe saves.
-            with self._pausing(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda kept: kept):
+            with self._pausing(), unnoticed():
                 self._found[module] = recognise(module, self._ops, self._known)
         return self._found[module]
 
@@ -184,10 +168,10 @@ class _Recorder:
         self, name: str, values: Mapping[str, Any], run: Callable[[], Any], given: Any = (), **options: bool
     ) -> Any:
         """Without `values`, it is no op of the library's, and takes `given`."""
-        unit = self._op(name, values, **options) if values else self._unit(name, "other", _numbered(given))
+        unit = self._op(name, values, **options) if values else self._units.of(name, "other", numbered(given))
         with self._within(_Frame(unit, is_whole=True)):
             result = self._labelled(run())
-        self._count(unit, values or given, result)
+        unit.count(values or given, result)
         return result
 
     @contextlib.contextmanager
@@ -213,41 +197,21 @@ class _Recorder:
         finally:
             names[found.name] = own
 
-    def _op(self, name: str, values: Mapping[str, Any], *, casts: bool = True, is_swapped: bool = True) -> _Unit:
+    def _op(self, name: str, values: Mapping[str, Any], *, casts: bool = True, is_swapped: bool = True) -> Unit:
         first = tensors_in(values)[:1]
         dtype = autocast_dtype(first[0].device) if first and casts and name in UNDER_AUTOCAST else None
-        unit = self._unit(name, "op", values, torch.float32 if dtype and UNDER_AUTOCAST[name] else dtype)
+        unit = self._units.of(name, "op", values, torch.float32 if dtype and UNDER_AUTOCAST[name] else dtype)
         unit.facts["is_swapped"] = is_swapped or unit.facts.get("is_swapped", False)
         return unit
 
-    def _own_steps(self, module: nn.Module, args: Any, kwargs: Any) -> _Unit:
+    def _own_steps(self, module: nn.Module, args: Any, kwargs: Any) -> Unit:
         settings = [] if module._modules else [value for value in vars(module).values() if type(value) is float]
-        unit = self._unit(type(module).__name__, "module", _numbered((args, kwargs)), apart=repr(settings))
-        if "has_children" not in unit.facts:
-            unit.facts["has_children"] = bool(module._modules)
-            with self._pausing():
-                unit.facts |= _as_op(module, args, kwargs)
+        unit = self._units.of(type(module).__name__, "module", numbered((args, kwargs)), apart=repr(settings))
+        unit.facts.setdefault("has_children", bool(module._modules))
+        if "reference" not in unit.facts and not is_lazy(module):
+            with self._pausing(), unnoticed():
+                unit.facts |= {"reference": None} | _as_op(module, args, kwargs)
         return unit
-
-    def _unit(
-        self, name: str, kind: str, values: Mapping[str, Any], dtype: torch.dtype | None = None, apart: str = ""
-    ) -> _Unit:
-        with torch._C.DisableTorchFunction():
-            described = {name: _described(value, dtype) for name, value in values.items()}
-        key = name, kind, repr(described), apart
-        return self._units.get(key) or self._units.setdefault(
-            key, _Unit({"name": name, "kind": kind, "values": described})
-        )
-
-    def _count(self, unit: _Unit, given: Any, result: Any) -> None:
-        """A checkpoint's second call is part of the backward pass."""
-        if torch._C._current_autograd_node() is None:
-            with torch._C.DisableTorchFunction():
-                inputs, outputs = tensors_in(given), tensors_in(result)
-                moved, trained = bytes_of([*inputs, *outputs]), bytes_of(each for each in inputs if each.requires_grad)
-            unit.calls += 1
-            unit.least_bytes[0] += moved
-            unit.least_bytes[1] += moved + trained
 
     def _labelled(self, result: Any) -> Any:
         if frames := self._thread.frames:
@@ -313,18 +277,12 @@ class _Operators(TorchDispatchMode):
         return self._recorder.call_operator(func, args, kwargs or {})
 
 
-def start(folder: Path) -> None:
-    """The folder holds ops.json, and gets a file from each process that has called a module or an op."""
-    recorder, call = _Recorder(ops_from(json.loads((folder / "ops.json").read_bytes()))), nn.Module._call_impl
-
-    def finish() -> None:
-        if units := recorder.as_data():
-            (folder / f"{os.getpid()}.units").write_text(json.dumps({"units": units}))
-
+def record(ops: Ops, units: Units) -> None:
+    """From now on, all that torch computes in this process is charged to the units."""
+    recorder, call = _Recorder(ops, units), nn.Module._call_impl
     nn.Module._call_impl = lambda module, /, *args, **kwargs: recorder.call_module(call, module, args, kwargs)  # type: ignore[method-assign]
     register_optimizer_step_pre_hook(recorder.begin_step)
     register_optimizer_step_post_hook(recorder.end_step)
-    atexit.register(finish)
     _Functions(recorder).__enter__()
     _Operators(recorder).__enter__()
 
@@ -351,17 +309,4 @@ def _as_op(module: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
         return {"why_no_reference": "it takes other arguments than tensors by position"}
     if isinstance(found := as_reference(module, args), str):
         return {"why_no_reference": found}
-    return {"reference": found[0], "inputs": {name: _described(value) for name, value in found[1].items()}}
-
-
-def _numbered(given: Any) -> dict[str, torch.Tensor]:
-    return {str(at): tensor for at, tensor in enumerate(tensors_in(given)[:3])}
-
-
-def _described(value: Any, dtype: torch.dtype | None = None) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return {"value": value}
-    own = str(dtype if dtype and value.is_floating_point() else value.dtype).removeprefix("torch.")
-    is_plain = value.layout == torch.strided and not value.is_nested
-    shape, strides = (list(value.shape), list(value.stride())) if is_plain else ([], [])
-    return {"shape": shape, "strides": strides, "dtype": own, "is_trained": value.requires_grad}
+    return {"reference": found[0], "inputs": {name: described(value) for name, value in found[1].items()}}

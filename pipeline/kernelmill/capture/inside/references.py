@@ -16,6 +16,7 @@ from kernelmill.export.runtime.leaves import Op
 from kernelmill.export.runtime.limits import Interval, Limits, ScalarRule, TensorRule
 
 _MOST_MEMBERS = 8
+_HOOKS = re.compile(r"_(for|back)ward_(pre_)?hooks$")  # a copy of one would take along all that it has collected
 
 
 def ops_from(described: Mapping[str, Any]) -> dict[str, Op]:
@@ -53,8 +54,9 @@ def _rule(name: str, given: Mapping[str, Any]) -> TensorRule | ScalarRule:
 class _ThroughChildren(fx.Tracer):
     proxy_buffer_attributes = True
 
-    def is_leaf_module(self, *_: Any) -> bool:
-        return False
+    def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        """Without its hooks or the global ones, which would hand the script a proxy."""
+        return m.forward(*args, **kwargs)
 
 
 def as_reference(module: nn.Module, args: Sequence[Any]) -> tuple[str, dict[str, torch.Tensor]] | str:
@@ -63,6 +65,7 @@ def as_reference(module: nn.Module, args: Sequence[Any]) -> tuple[str, dict[str,
     if len(members) > _MOST_MEMBERS:
         return f"it has more than {_MOST_MEMBERS} parameters"
     blanks: dict[int, Any] = {id(each): _blank_like(each) for each in members.values()}
+    blanks |= {id(hooks): {} for each in module.modules() for name, hooks in vars(each).items() if _HOOKS.match(name)}
     try:
         with warnings.catch_warnings(action="ignore"):
             graph = _ThroughChildren().trace(copy.deepcopy(module, blanks), _left_out(module, args))

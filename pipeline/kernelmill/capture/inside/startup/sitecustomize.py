@@ -17,22 +17,36 @@ def _load(found: importlib.machinery.ModuleSpec | None) -> None:
         found.loader.exec_module(sys.modules[found.name])
 
 
-class _AfterTorch:
-    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
-        found = importlib.machinery.PathFinder.find_spec(name) if name == "torch" else None
+def _record(_: ModuleType) -> None:
+    if "kernelmill" not in sys.modules:
+        _load(importlib.util.spec_from_file_location("kernelmill", _HERE.parents[2] / "__init__.py"))
+    importlib.import_module("kernelmill.capture.inside.process").start(Path(_folder))
+
+
+def _stay_eager(dynamo: Any) -> None:
+    """torch.compile returns its usual wrapper, which runs the code as it is, whatever stance the script asks for."""
+    set_stance = dynamo.set_stance
+    set_stance("force_eager")
+    dynamo.set_stance = lambda *_, **__: set_stance("force_eager")
+
+
+_AFTER = {"torch": _record, "torch._dynamo": _stay_eager}  # the second takes seconds, and many scripts never import it
+
+
+class _AfterImport:
+    def find_spec(self, name: str, path: Any = None, *_: Any) -> importlib.machinery.ModuleSpec | None:
+        found = importlib.machinery.PathFinder.find_spec(name, path) if name in _AFTER else None
         if found and found.loader:
             run = found.loader.exec_module
 
-            def run_and_record(module: ModuleType) -> None:
+            def run_and_follow(module: ModuleType) -> None:
                 run(module)
-                if "kernelmill" not in sys.modules:
-                    _load(importlib.util.spec_from_file_location("kernelmill", _HERE.parents[2] / "__init__.py"))
-                importlib.import_module("kernelmill.capture.inside.recorder").start(Path(_folder))
+                _AFTER[name](module)
 
-            found.loader.exec_module = run_and_record  # type: ignore[method-assign]
+            found.loader.exec_module = run_and_follow  # type: ignore[method-assign]
         return found
 
 
 if _folder := os.environ.get("KERNELMILL_CAPTURE", ""):
-    sys.meta_path.insert(0, _AfterTorch())
+    sys.meta_path.insert(0, _AfterImport())
     _load(importlib.machinery.PathFinder.find_spec("sitecustomize", [at for at in sys.path if Path(at) != _HERE]))
