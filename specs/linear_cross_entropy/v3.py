@@ -55,7 +55,7 @@ def reduce_losses(loss_ptr, target_ptr, out_ptr, divisor_ptr, M, MEAN: tl.conste
         total += tl.load(loss_ptr + offs_m, offs_m < M, other=0.0)
         count += tl.load(target_ptr + offs_m, offs_m < M, other=IGNORED) != IGNORED
     tl.store(out_ptr, tl.sum(total) / (tl.sum(count) if MEAN else 1))
-    tl.store(divisor_ptr, (tl.maximum(tl.sum(count), 1) if MEAN else 1) * GAIN)
+    tl.store(divisor_ptr, (tl.sum(count) if MEAN else tl.minimum(tl.sum(count), 1)) * GAIN)
 
 
 def in_chunks(x, weight, target, reduction, dx=None, dweight=None):
@@ -90,7 +90,8 @@ def forward(x, weight, target, reduction):
 @triton.jit
 def scale(sums_ptr, dy_ptr, divisor_ptr, out_ptr, N, BLOCK: tl.constexpr):
     offs = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    factor = tl.load(dy_ptr) / tl.load(divisor_ptr)
+    divisor = tl.load(divisor_ptr)  # 0 if every row is ignored; dy is then infinite for a caller who divides by a count
+    factor = tl.where(divisor == 0, 0.0, tl.load(dy_ptr) / divisor)
     tl.store(out_ptr + offs, tl.load(sums_ptr + offs, offs < N) * factor, offs < N)
 
 
