@@ -53,7 +53,7 @@ def test_each_family_gets_its_ops_and_keeps_its_results(library):
             assert report.left["model.norm"] == "no exported op computes the same"
         report.undo()
         same(step(model), wanted, 0)
-        assert not ran() and "_loss_function" not in vars(model)
+        assert not ran()
 
     vit = transformers.ViTModel(transformers.ViTConfig(**SIZES, image_size=8, patch_size=4)).eval()
     assert set(winners.apply(vit).replaced.values()) == {"gelu", "layer_norm"}
@@ -81,6 +81,8 @@ def test_a_pretrained_model_gives_the_same_logits_and_a_wrong_kernel_fails_the_p
     winners.use("kernels")
     proof = winners.prove(small, torch.randn(2, 8) * 3)
     assert "output" in proof.worse and proof.kernel_calls == 1 and "FAILED" in str(proof)
+    small.register_forward_hook(lambda _, __, y: {"accuracy": (y > 0).float().mean(), "total": y.clamp(max=0).sum()})
+    assert set(winners.prove(small, torch.randn(2, 8) * 3).worse) == {"loss", "gradients"}
     """
     run(library, script)
 
@@ -99,6 +101,12 @@ def test_a_module_that_only_looks_like_an_op_is_left(library):
                 return change(self, x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-4))
         return RMSNorm()
 
+    def plain(function):
+        class Plain(nn.Module):
+            def forward(self, x):
+                return function(x)
+        return Plain()
+
     class Own(LlamaRMSNorm):
         def forward(self, x):
             return super().forward(x)
@@ -114,10 +122,17 @@ def test_a_module_that_only_looks_like_an_op_is_left(library):
         norm(lambda m, y: (y * m.weight).float()),
         norm(lambda m, y: (y * m.weight).clamp(-1, 1)),
         norm(lambda m, y: m.seen.append(1) or y * m.weight),
+        norm(lambda m, y: (y * m.weight)[:, :50]),
+        plain(lambda x: torch.cat([F.gelu(x[..., :32]), x[..., 32:]], -1)),
+        plain(lambda x: x[..., :50257].softmax(-1)),
+        plain(lambda x: x[..., : x.shape[-1] // 8 * 8].softmax(-1)),
+        plain(lambda x: x[-100:].relu()),
+        plain(lambda x: x.clamp(min=0)),  # its slope at 0 is 1
+        nn.LazyLinear(4), torch.jit.script(nn.Sequential(nn.GELU())),
         nn.ReLU(inplace=True), nn.Softmax(1), nn.Softmax(2), nn.LayerNorm([4, 16]), nn.SiLU(), nn.ReLU6(),
     ]
     report = winners.apply(nn.ModuleList(others))
-    assert not report.replaced and len(report.left) == len(others), report
+    assert not report.replaced and all(str(at) in report.left for at in range(len(others))), report
     alike = [norm(lambda m, y: (y.half() if y.dtype == torch.half else y) * m.weight * m.gain), T5LayerNorm(16)]
     alike += [nn.RMSNorm(16), nn.LayerNorm(16, 1e-12), nn.GELU("tanh"), nn.Softmax(-1)]
     x = torch.randn(2, 3, 16) / 100
@@ -133,6 +148,7 @@ def test_a_module_that_only_looks_like_an_op_is_left(library):
 
 def test_the_model_works_as_before(library, tmp_path):
     script = f"""
+    from torch.distributed.fsdp import fully_shard
     model = made("Llama")
     plain, keys = copy.deepcopy(model), list(model.state_dict())
     wanted = step(plain)
@@ -178,13 +194,22 @@ def test_the_model_works_as_before(library, tmp_path):
     def gradient_of_logits(model):
         outputs, seen = model(words, labels=words), []
         alone = torch.autograd.grad(outputs.loss, [outputs.logits, model.lm_head.weight])
-        outputs = model(words, labels=words)
+        (named := model(words, labels=words)).loss.backward(inputs=[named.logits])
+        outputs = model(words, labels=(labels := words.clone()))
         outputs.logits.retain_grad()
         outputs.logits.register_hook(lambda grad: seen.append(grad) or 2 * grad)
+        outputs.logits.detach().mul_(3), labels.fill_(1)  # neither reaches the loss
         model.zero_grad()
         outputs.loss.backward()
-        return alone, outputs.logits.grad, seen, [own.grad for own in model.parameters()]
+        turned = named.logits.transpose_(1, 2)
+        grads = named.logits.grad, outputs.logits.grad, [own.grad for own in model.parameters()]
+        return alone, seen, grads, turned.shape, turned + 0
     same(gradient_of_logits(model), gradient_of_logits(plain))
+
+    # A batch with no label has a loss of 0 / 0, and gradients of zero
+    model.zero_grad()
+    model(words, labels=torch.full_like(words, -100), num_items_in_batch=torch.tensor(0)).loss.backward()
+    assert not any(own.grad.any() for own in model.parameters())
 
     # Checkpointing
     for reentrant in False, True:
@@ -211,6 +236,14 @@ def test_the_model_works_as_before(library, tmp_path):
         parallel = nn.parallel.DistributedDataParallel(copy.deepcopy(model), find_unused_parameters=finds_unused)
         for _ in range(2):
             same(step(parallel), wanted)
+
+    # FSDP hooks the logits, which must not turn the fusion off
+    mesh = torch.distributed.init_device_mesh("cpu", (1,))
+    (sharded := fully_shard(copy.deepcopy(model), mesh=mesh)).zero_grad()
+    outputs = sharded(words, labels=words)
+    outputs.loss.backward()
+    assert not outputs.logits.watched and outputs.logits.computed is None
+    same([own.grad.full_tensor() for own in sharded.parameters()], wanted[2:])
 
     # torch.compile
     same(step(torch.compile(model, fullgraph=True, backend="aot_eager")), wanted)
@@ -260,16 +293,28 @@ def test_what_changes_after_apply_counts_and_apply_itself_changes_nothing(librar
     both = copy.deepcopy(model), model
     winners.apply(model)
     attend, turn = llama.eager_attention_forward, llama.apply_rotary_pos_emb
+    smooth = lambda x, y, own=F.cross_entropy, **_: own(x, y, label_smoothing=0.2)
     changes = [
         (llama, "eager_attention_forward", lambda module, q, *rest, **named: attend(module, q * 3, *rest, **named)),
         (llama, "apply_rotary_pos_emb", lambda q, k, cos, sin: turn(q, k, sin, cos)),
         (llama.LlamaRMSNorm, "forward", lambda self, x: x * self.weight),
+        (type(model.model.layers[0].mlp.act_fn), "forward", lambda self, x: x.relu()),
+        (transformers.loss.loss_utils, "fixed_cross_entropy", lambda x, y, *_, **__: smooth(x, y)),
+        (F, "cross_entropy", smooth),
     ]
     for change in changes:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(*change)
             same(*map(step, both))
             same(step(copy.deepcopy(model)), step(both[0]))
+    for kind in "ForMaskedLM", "ForCausalLM":
+        model.loss_type = both[0].loss_type = kind
+        ran()
+        same(*map(step, both))
+        assert ("linear_cross_entropy" in ran()) == (kind == "ForCausalLM")
+    (resized := copy.deepcopy(model)).resize_token_embeddings(48, mean_resizing=False)
+    assert winners.apply(resized).replaced[""] == "linear_cross_entropy" and step(resized)
+    assert "linear_cross_entropy" in ran()
     for each in both:
         each.lm_head.bias = nn.Parameter(torch.arange(40.0))
     same(*map(step, both))
@@ -291,6 +336,17 @@ def test_what_changes_after_apply_counts_and_apply_itself_changes_nothing(librar
             assert bool(winners.apply(mlp).replaced) != keeps and not seen and not mlp.log["inputs"]
     mlp.act = F.relu
     same(mlp(x), mlp.down(mlp.gate(x).relu() * mlp.up(x)))
+
+    class FeedForward(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w1, self.w2, self.w3, self.last = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4), nn.Tanh()
+        def forward(self, x):
+            return self.last(self.w2(F.silu(self.w1(x)) * self.w3(x)))
+
+    wanted, _, _ = (mlp := FeedForward())(x), winners.apply(mlp), ran()
+    same(mlp(x), wanted)
+    assert ran() == {"swiglu": 1} and torch.fx.symbolic_trace(mlp)(x).equal(wanted)
 
     # Channels last stays so, and torch.jit.script gets the modules' own code.
     convolution = lambda: nn.Conv2d(4, 4, 1)
@@ -347,5 +403,16 @@ def test_a_proof_gives_each_run_the_same_inputs_and_random_numbers(library):
     proof = winners.prove(Noisy(lambda: torch.randn(8, generator=own)), x)
     assert not proof.passed and "even without the ops" in str(proof)
     assert winners.prove(made("Llama"), words, past_key_values=transformers.DynamicCache()).passed
+
+    import dataclasses, torch.nn.utils.prune
+    net, kept = nn.Sequential(nn.LeakyReLU(0.5, inplace=True), nn.Linear(8, 8), nn.GELU()), (x := x.detach()).clone()
+    nn.utils.prune.l1_unstructured(net[1], "weight", 0.2)
+    Outputs = dataclasses.make_dataclass("Outputs", ["y"])
+    net.register_forward_hook(lambda _, __, y: Outputs(y))
+    assert winners.prove(net, x).errors["y"][0] == 0 and x.equal(kept)
+    assert "gradients" in winners.prove(nn.Embedding(40, 8, sparse=True), words).errors
+    net.forward = lambda x, own=net.forward: own(x)
+    with pytest.raises(ValueError, match="would go on calling the original"):
+        winners.prove(net, x)
     """
     run(library, script)

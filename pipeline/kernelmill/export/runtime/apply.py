@@ -1,6 +1,7 @@
 """Puts the exported ops into a model."""
 
 import contextlib
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -50,8 +51,7 @@ def apply(model: nn.Module, ops: Ops) -> Report:
         taken = "another package has replaced it" if any_swap_of(module) else ""
         found = swap_of(module) or taken or fused.get(module) or recognise(module, ops, known)
         if isinstance(found, Swap):
-            if not swap_of(module):
-                found.attach(module)
+            found.attach(module)
             whole = found.whole if isinstance(found, Gated) else None
             report.replaced[name] = f"{whole.op} or {found.op}" if whole else found.op
             if isinstance(found, Gated) and found.activation:
@@ -69,6 +69,10 @@ def undo(model: nn.Module, find: Callable[[nn.Module], Any] = swap_of) -> None:
 
 def recognise(module: nn.Module, ops: Ops, known: dict[Any, Swap | str]) -> Swap | str:
     """Or why not; nothing for a module that only holds others."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return "TorchScript has compiled it"
+    if any(map(nn.parameter.is_lazy, (*module.parameters(recurse=False), *module.buffers(recurse=False)))):
+        return "its parameters have no shape before its first call"
     with _probing():
         if not module._modules:
             members = [(name, each.shape) for name, each in (*module.named_parameters(), *module.named_buffers())]
@@ -94,6 +98,7 @@ def recognise(module: nn.Module, ops: Ops, known: dict[Any, Swap | str]) -> Swap
 def _probing() -> Iterator[None]:
     """It is the same in any mode of the caller's, and leaves the caller's random numbers alone."""
     with contextlib.ExitStack() as stack, torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
+        stack.callback(random.setstate, random.getstate())
         stack.enter_context(_disable_current_modes())
         while torch._C._len_torch_function_stack():
             stack.enter_context(torch.overrides._pop_mode_temporarily())

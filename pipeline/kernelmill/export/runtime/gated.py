@@ -18,8 +18,8 @@ from kernelmill.export.runtime.choice import on_new_mode
 from kernelmill.export.runtime.guards import are_modes_harmless
 from kernelmill.export.runtime.leaves import Ops
 from kernelmill.export.runtime.limits import TensorRule
-from kernelmill.export.runtime.probe import Probe, Settings, agree, normal, rows, still_hold
-from kernelmill.export.runtime.swap import Forward, Swap, has_plain_strides, is_unobserved, own_class
+from kernelmill.export.runtime.probe import Probe, Settings, agree, agree_at_edges, normal, rows, still_hold
+from kernelmill.export.runtime.swap import Forward, Swap, has_plain_strides, is_unobserved, name_of, own_class
 from kernelmill.export.runtime.tracing import Unlike
 
 _NODES = 7  # the input, four calls, the product and the output
@@ -75,49 +75,57 @@ def _is_linear_torchs() -> bool:
 class Gated(Swap):
     function: Callable[..., Any]
     projections: tuple[str, ...]  # gate, up and down
+    tail: str | None  # a child that takes the result, such as a dropout
     settings: Settings
-    activation: tuple[str, type, Settings] | None  # if it is a child
+    activation: tuple[str, type[nn.Module], Settings, str] | None  # if it is a child: with the name of its forward
     activate: tuple[Callable[..., Any], tuple[tuple[str, Any], ...]] | None  # if it is a function: with its keywords
     whole: WithProjections | None
 
     def forward_for(self, original: Forward) -> Forward:
         function, (gate, up, down), settings = self.function, self.projections, self.settings
-        activation, activate, whole = self.activation, self.activate, self.whole
+        activation, activate, whole, tail = self.activation, self.activate, self.whole, self.tail
+        proven = activation[1].forward if activation and name_of(activation[1].forward) == activation[3] else None
 
         def may_skip(child: nn.Module) -> bool:
             assert activation
-            return type(child) is activation[1] and is_unobserved(child) and still_hold(activation[2], child)
+            is_same = type(child) is activation[1] and activation[1].forward is proven
+            return is_same and is_unobserved(child) and still_hold(activation[2], child)
+
+        def product(self: nn.Module, x: torch.Tensor) -> Any:
+            given = fusable(x, getattr(self, gate), getattr(self, up)) if whole else ()
+            if whole and given and _is_linear_torchs() and whole.has_kernel(*given):
+                return whole.function(*given)
+            gates, ups = getattr(self, gate)(x), getattr(self, up)(x)
+            if gates.dtype == ups.dtype and gates.shape == ups.shape and has_plain_strides(gates):
+                return function(gates, ups)
+            if activation:
+                return getattr(self, activation[0])(gates) * ups
+            assert activate
+            return activate[0](gates, **dict(activate[1])) * ups
 
         def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if len(args) != 1 or kwargs or not still_hold(settings, self):
+            if len(args) != 1 or kwargs or not (isinstance(args[0], torch.Tensor) and still_hold(settings, self)):
                 return original(self, *args, **kwargs)
             if activation and not may_skip(getattr(self, activation[0])):
                 return original(self, *args)
-            given = fusable(args[0], getattr(self, gate), getattr(self, up)) if whole else ()
-            if whole and given and _is_linear_torchs() and whole.has_kernel(*given):
-                return getattr(self, down)(whole.function(*given))
-            gates, ups = getattr(self, gate)(*args), getattr(self, up)(*args)
-            if gates.dtype == ups.dtype and gates.shape == ups.shape and has_plain_strides(gates):
-                return getattr(self, down)(function(gates, ups))
-            if activation:
-                return getattr(self, down)(getattr(self, activation[0])(gates) * ups)
-            assert activate
-            return getattr(self, down)(activate[0](gates, **dict(activate[1])) * ups)
+            result = getattr(self, down)(product(self, args[0]))
+            return getattr(self, tail)(result) if tail else result
 
         return forward
 
 
 def recognise_gated(module: nn.Module, ops: Ops) -> Gated:
     """Raises Unlike."""
-    if len(module._modules) not in (3, 4) or module._parameters:
+    if len(module._modules) not in (3, 4, 5) or module._parameters:
         raise Unlike
     try:
         probe = Probe(module)
-    except Unlike:  # most modules of three or four children are no MLP, so the reason would mislead
+    except Unlike:  # most modules of so few children are no MLP, so the reason would mislead
         raise Unlike from None
     x, *_, output = nodes = list(probe.graph.nodes)
-    product = _operand(down := output.args[0], "call_module")
-    if len(nodes) != _NODES or product.target not in (operator.mul, torch.mul):
+    tail = output.args[0] if len(nodes) > _NODES else None
+    product = _operand(down := _operand(tail, "call_module") if tail else output.args[0], "call_module")
+    if len(nodes) != _NODES + bool(tail) or product.target not in (operator.mul, torch.mul):
         raise Unlike
     up, activated = sorted(product.args, key=lambda node: getattr(node, "args", None) != (x,))
     gate = _operand(activated, "call_module", "call_function")
@@ -136,13 +144,17 @@ def recognise_gated(module: nn.Module, ops: Ops) -> Gated:
 
     if not (name := _op_for(written_out, ops, [values := rows(2, 24), normal(*values.shape)])):
         raise Unlike
+    if not agree_at_edges(written_out, ops[name].by_torch, lambda x: [x, normal(*x.shape)], (inner or probe).numbers()):
+        raise Unlike
+    kind = own_class(child) if child else nn.Module
     larger = _op_for(projected, ops, [values, normal(16, 24), normal(16, 24)])
     return Gated(
         name,
         ops[name].function,
         projections=(gate.target, up.target, down.target),
+        tail=tail.target if tail else None,
         settings=probe.settings,
-        activation=(activated.target, own_class(child), inner.settings) if child and inner else None,
+        activation=(activated.target, kind, inner.settings, name_of(kind.forward)) if inner else None,
         activate=None if child else (activated.target, tuple(activated.kwargs.items())),
         whole=WithProjections(larger, ops[larger].function, ops[larger].explain) if larger else None,
     )

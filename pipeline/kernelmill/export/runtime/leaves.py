@@ -12,11 +12,19 @@ from torch import nn
 from kernelmill.export.runtime.autocast import Effect, autocast_dtype, effect_on
 from kernelmill.export.runtime.dispatch import Operator
 from kernelmill.export.runtime.limits import Interval, Limits, ScalarRule, TensorRule
-from kernelmill.export.runtime.probe import Probe, Settings, agree, gives_same_dtypes, rows, still_hold
+from kernelmill.export.runtime.probe import (
+    WIDTH,
+    Probe,
+    Settings,
+    agree,
+    agree_at_edges,
+    gives_same_dtypes,
+    rows,
+    still_hold,
+)
 from kernelmill.export.runtime.swap import Forward, Swap, has_plain_strides, own_class
 from kernelmill.export.runtime.tracing import Unlike
 
-_WIDTH = 24  # of the input, where no parameter tells it
 _MOST_TRIES = 64
 
 
@@ -102,10 +110,12 @@ def recognise_leaf(module: nn.Module, ops: Ops) -> Leaf:
     if any(member.ndim > 1 for member in own):
         raise Unlike("it has a parameter of several dimensions, as matmuls, convolutions and embeddings do")
     probe = Probe(module)
-    width = next((member.shape[0] for member in own if member.ndim and len(member) > 1), _WIDTH)
-    inputs = [
-        [x, *probe.members.values()] for x in (rows(2, width), rows(1, 3, width))
-    ]  # a `dim` must not pass by luck
+    width = next((member.shape[0] for member in own if member.ndim and len(member) > 1), None)
+
+    def with_members(x: torch.Tensor) -> list[torch.Tensor]:
+        return [x, *probe.members.values()]
+
+    inputs = [with_members(rows(*leading, width or WIDTH)) for leading in ([2], [1, 3])]  # no `dim` passes by luck
     for name, op in ops.items():
         for arguments in itertools.islice(_bindings(op, probe), _MOST_TRIES):
 
@@ -114,6 +124,8 @@ def recognise_leaf(module: nn.Module, ops: Ops) -> Leaf:
                 return op.by_torch(x, *(given[a.name] if isinstance(a, Member) else a[0] for a in arguments))
 
             if not all(agree(probe, by_op, each) for each in inputs):
+                continue
+            if not agree_at_edges(probe, by_op, with_members, probe.numbers(), width):
                 continue
             rules = zip(op.limits.inputs[1:], arguments, strict=True)
             own_dtypes = {

@@ -1,10 +1,12 @@
 """Logits that are computed only if someone looks at them."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _WATCHING = torch.Tensor.retain_grad, torch.Tensor.register_hook, torch.autograd.grad
@@ -16,7 +18,7 @@ class LazyLogits(torch.Tensor):
     operands: tuple[torch.Tensor, torch.Tensor]  # as autograd knows them
     _factors: tuple[torch.Tensor, torch.Tensor]
     computed: torch.Tensor | None
-    watched: list[torch.Tensor]  # its values, once someone wants to see its gradient
+    watched: list[torch.Tensor]  # its factors, once someone wants to see its gradient
 
     def __new__(cls, hidden: torch.Tensor, weight: torch.Tensor) -> "LazyLogits":
         shape = *hidden.shape[:-1], len(weight)
@@ -36,15 +38,14 @@ class LazyLogits(torch.Tensor):
 
     def value(self) -> torch.Tensor:
         if self.computed is None:
-            with torch.autocast(self.device.type, enabled=False):
-                self.computed = F.linear(*self._factors)
+            self.computed = _product(*self._factors)
         return self.computed
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _WATCHING:
+        if func in _WATCHING and not any(map(_is_fsdps, args[1:])):
             for lazy in (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)):
-                lazy.watched[:] = [lazy.value()]
+                lazy.watched[:] = lazy._factors
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
@@ -52,6 +53,9 @@ class LazyLogits(torch.Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         given, named = tree_map_only(cls, cls.value, (args, kwargs or {}))
         result = func(*given, **named)
+        if torch.Tag.inplace_view in func.tags:  # such as `squeeze_`: the wrapper has a shape of its own
+            with no_dispatch():
+                func(*args, **(kwargs or {}))
         return args[0] if func._schema.is_mutable and result is given[0] else result
 
     # These read a tensor's memory with no operator in between.
@@ -70,6 +74,16 @@ class LazyLogits(torch.Tensor):
 
     def data_ptr(self) -> int:
         return self.value().data_ptr()
+
+
+def _product(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    with torch.autocast(hidden.device.type, enabled=False):
+        return F.linear(hidden, weight)
+
+
+def _is_fsdps(hook: Any) -> bool:
+    """FSDP hooks every output to learn that the backward pass has begun, and does not look at the gradient."""
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torch.distributed.fsdp.")
 
 
 class _Project(torch.autograd.Function):
@@ -93,13 +107,15 @@ class _Project(torch.autograd.Function):
 class _Either(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loss: torch.Tensor, logits: LazyLogits, loss_of: Callable[..., Any]) -> torch.Tensor:
-        ctx.watched, ctx.loss_of = logits.watched, loss_of
+        ctx.watched, ctx.logits, ctx.loss_of = logits.watched, weakref.ref(logits), loss_of
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        if (logits := ctx.logits()) is not None and logits.retains_grad:  # as under `backward(inputs=[logits])`
+            ctx.watched[:] = logits._factors
         if not ctx.watched:
             return grads[0], None, None
+        values = _product(*ctx.watched).requires_grad_()  # the caller may have changed its own logits in place
         with torch.enable_grad():
-            values = ctx.watched[0].detach().requires_grad_()
             return None, *torch.autograd.grad(ctx.loss_of(values), values, grads), None

@@ -7,6 +7,7 @@ else the model does to its logits computes them, and then the loss is the model'
 import contextvars
 import functools
 import inspect
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +15,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from kernelmill.export.runtime.autocast import autocast_dtype
 from kernelmill.export.runtime.leaves import Ops
 from kernelmill.export.runtime.logits import LazyLogits
 from kernelmill.export.runtime.probe import agree, normal
-from kernelmill.export.runtime.swap import Forward, Swap, is_unobserved, own_class, swap_of
+from kernelmill.export.runtime.swap import Forward, Swap, is_unobserved, name_of, own_class, swap_of
 from kernelmill.export.runtime.tracing import Unlike
 
 _OP = "linear_cross_entropy"
@@ -53,12 +55,15 @@ class Head(Swap):
 class CausalLoss(Swap):
     function: Callable[..., Any]
     head: Head
+    proven: tuple[str, ...]  # the code of the model's loss function, as `_code_of` names it
 
     def forward_for(self, original: Forward) -> Forward:
+        proven = self.proven
+
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or kwargs.get("labels") is None or not torch.is_grad_enabled():
                 return original(self, *args, **kwargs)
-            token = _lazy_head.set(self.get_output_embeddings() if isinstance(self.loss_function, _Loss) else None)
+            token = _lazy_head.set(self.get_output_embeddings() if _code_of(self.loss_function) == proven else None)
             try:
                 return original(self, *args, **kwargs)
             finally:
@@ -66,24 +71,27 @@ class CausalLoss(Swap):
 
         return forward
 
-    def attach(self, module: Any) -> None:
-        super().attach(module)
-        self.head.attach(module.get_output_embeddings())
-        module.loss_function = _Loss(self.function, module.loss_function, "_loss_function" in vars(module))
+    def attributes_for(self, base: Any) -> dict[str, Any]:
+        own_of = base.loss_function.fget
 
-    def detach(self, module: Any) -> None:
-        super().detach(module)
-        if isinstance(loss := module.loss_function, _Loss):
-            module.loss_function = loss.original
-            if not loss.was_set:
-                del module._loss_function
+        def loss_function(module: nn.Module) -> Any:
+            own = own_of(module)
+            is_fusing = not torch.compiler.is_compiling() and _lazy_head.get() is not None
+            return _Loss(self.function, own) if is_fusing and _code_of(own) == self.proven else own
+
+        return {"loss_function": base.loss_function.getter(loss_function)}
+
+    def attach(self, module: Any) -> None:
+        """`resize_token_embeddings` may have given it a new head since an earlier call."""
+        super().attach(module)
+        if type(head := module.get_output_embeddings()) is nn.Linear:
+            self.head.attach(head)
 
 
 @dataclass(frozen=True)
 class _Loss:
     function: Callable[..., Any]
     original: Callable[..., Any]
-    was_set: bool = False  # else it followed from the model's type
 
     def __call__(self, logits: torch.Tensor, labels: torch.Tensor, *args: Any, **named: Any) -> Any:
         is_lazy = isinstance(logits, LazyLogits) and logits.computed is None
@@ -91,7 +99,16 @@ class _Loss:
             return self.original(logits, labels, *args, **named)
         assert isinstance(logits, LazyLogits)
         loss = _fused(self.function, *logits.operands, labels, **named)
+        # The caller may refill its tensors before the backward pass.
+        labels, named = tree_map_only(torch.Tensor, torch.clone, (labels, named))
         return logits.behind(loss, lambda values: self.original(values, labels, *args, **named))
+
+
+def _code_of(function: Any) -> tuple[str, ...]:
+    """It changes when the function is patched, or a helper that it calls, or torch's loss."""
+    names = function.__code__.co_names if isinstance(function, types.FunctionType) else ()
+    helpers = filter(callable, (function.__globals__.get(name) for name in names))
+    return tuple(map(name_of, (function, *helpers, F.cross_entropy)))
 
 
 def _fused(
@@ -130,4 +147,4 @@ def recognise_loss(module: Any, ops: Ops) -> CausalLoss:
         both = (functools.partial(each, labels=labels, **more) for each in (by_model, functools.partial(_fused, by_op)))
         if not agree(next(both), next(both), [normal(2, 4, 5), normal(7, 5)]):
             raise Unlike("its loss is not the cross entropy of the next token")
-    return CausalLoss(_OP, op.function, Head(_OP, op.explain))
+    return CausalLoss(_OP, op.function, Head(_OP, op.explain), _code_of(own))

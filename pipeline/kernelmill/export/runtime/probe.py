@@ -3,13 +3,13 @@
 import contextlib
 import copy
 import functools
+import itertools
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
-from torch.utils._pytree import tree_leaves
+from torch import fx, nn
 
 from kernelmill.export.runtime.arguments import is_float, listed
 from kernelmill.export.runtime.swap import own_class
@@ -19,6 +19,8 @@ Settings = tuple[tuple[str, Any], ...]  # attributes with their values
 
 _SCALES = (1e-7, 1e-5, 1e-3, 3e-2, 0.3, 1, 1, 3, 30, 1e3, 1e6)  # the small ones tell eps, and the large ones a clamp
 _VALUES, _GRADIENTS = 2e-5, 1e-3  # as shares of a row's largest
+WIDTH = 24  # of an input, where no parameter tells it
+_WIDE, _MOST_ELEMENTS = 2**12, 2**24
 _PLAIN = (bool, int, float, str, type(None))
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, type)
 _ANY_MODULES = frozenset(dir(nn.Module())) - {"training"}
@@ -76,7 +78,8 @@ class Probe:
 
     def numbers(self) -> list[Any]:
         """Those in its attributes and in its code."""
-        written = tree_leaves([(node.args, dict(node.kwargs)) for node in self.graph.nodes])
+        written: list[Any] = []
+        fx.node.map_aggregate([(node.args, node.kwargs) for node in self.graph.nodes], written.append)
         return [each for each in (*(value for _, value in self.settings), *written) if type(each) in (int, float)]
 
     def _set(self, members: Any) -> None:
@@ -128,6 +131,28 @@ def agree(one: Callable[..., Any], other: Callable[..., Any], inputs: Sequence[t
         )
     except Exception:  # it does not take them, or changes one, which autograd refuses
         return False
+
+
+def agree_at_edges(
+    own: Callable[..., Any],
+    other: Callable[..., Any],
+    inputs_for: Callable[[torch.Tensor], Sequence[torch.Tensor]],
+    numbers: Sequence[Any],
+    width: int | None = None,
+) -> bool:
+    """At exact zeros, and with each axis longer than any size among `numbers`, since a slice keeps all of a short one.
+
+    An input that `own` refuses, or on which it is not finite, shows nothing.
+    """
+    longest = 2 + max((abs(each) for each in numbers if type(each) is int and each != width), default=0)
+    last, wide = width or WIDTH, WIDTH * (max(longest, _WIDE) // WIDTH + 1)
+    if longest * last > _MOST_ELEMENTS:
+        return False
+    shapes: list[tuple[int, ...]] = [(longest, 1, 1, last), (1, longest, 1, last), (1, 1, longest, last)]
+    shapes += [] if width else [(1, wide), (1, wide + 1)]
+    with_zeros = rows(2, last).index_fill(-1, torch.arange(1, last, 3, device="cpu"), 0)
+    given = map(inputs_for, itertools.chain([with_zeros], (normal(*shape) + 0.5 for shape in shapes)))
+    return all(agree(own, other, inputs) or not agree(own, own, inputs) for inputs in given)
 
 
 def gives_same_dtypes(one: Callable[..., Any], other: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> bool:

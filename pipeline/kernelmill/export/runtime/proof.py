@@ -2,11 +2,11 @@
 
 import contextlib
 import copy
+import dataclasses
 import re
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ _UNCLEAR = 0.5  # with such an error before, a result of zeros would pass
 _ROUNDS, _WARM_UP_CALLS, _ROUND_S = 5, 3, 0.1
 
 
-@dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Proof:
     errors: dict[str, tuple[float, float]]  # before and after, as a share of the float32 result's norm
     before_ms: float
@@ -64,13 +64,17 @@ class Proof:
 
 def prove(model: nn.Module, ops: Ops, args: Sequence[Any], named: Mapping[str, Any]) -> Proof:
     """On copies, so the model stays as it is. Results are compared in eval mode, and from one seed."""
-    before = copy.deepcopy(model)
+    before = _copy_of(model)
     undo(before)
     device = next(before.parameters(), torch.empty(0)).device
     wide_args, wide_named = tree_map(lambda v: v.float() if is_float(v) else v, (list(args), dict(named)))
     with torch.autocast(device.type, enabled=False), _seeded():
-        truth = _step(copy.deepcopy(before).float().eval(), wide_args, wide_named)
-    apply(after := copy.deepcopy(before), ops)
+        try:
+            truth = _step(_copy_of(before).float().eval(), wide_args, wide_named)
+        except RuntimeError as error:
+            error.add_note("prove was running a float32 copy of the model, which it needs to measure the errors.")
+            raise
+    apply(after := _copy_of(before), ops)
     errors = []
     for own in before, after:
         calls = _kernel_calls()
@@ -82,33 +86,56 @@ def prove(model: nn.Module, ops: Ops, args: Sequence[Any], named: Mapping[str, A
     return Proof({name: (errors[0][name], errors[1][name]) for name in errors[0]}, times[0], times[1], calls)
 
 
+def _copy_of(model: nn.Module) -> nn.Module:
+    """Pruning and `weight_norm` keep a computed weight, which deepcopy refuses."""
+    kept = (value for module in model.modules() for value in vars(module).values() if torch.is_tensor(value))
+    copied = copy.deepcopy(model, {id(value): value.detach().clone() for value in kept if not value.is_leaf})
+    for (name, own), other in zip(model.named_modules(), copied.modules(), strict=True):
+        if "forward" in vars(own) and own.forward is other.forward and list(own.parameters()):
+            raise ValueError(
+                f"prove cannot copy {name or 'the model'}: its forward was replaced by a function, which would go on "
+                "calling the original. Bind that function with types.MethodType"
+            )
+    return copied
+
+
 def _step(model: nn.Module, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, dict[str, torch.Tensor]]:
-    """Without a loss of the model's own, the gradients are those of a fixed sum of its first output."""
+    """The losses are its single numbers, less those without a gradient, such as an accuracy, if others have one.
+
+    Without a loss, the gradients are those of a fixed sum of its first output.
+    """
     args, named = tree_map(_fresh, (list(args), dict(named)))
-    leaves = tree_flatten_with_path(model(*args, **named))[0]
+    returned = tree_map(lambda v: vars(v) if dataclasses.is_dataclass(v) else v, model(*args, **named))
+    leaves = tree_flatten_with_path(returned)[0]
     outputs = {".".join(re.findall(r"\w+", keystr(path))) or "output": v for path, v in leaves if is_float(v)}
     if not outputs:
         raise ValueError("the model returns no floating tensor to compare")
-    found = {name if value.ndim else "loss": {name: value} for name, value in reversed(outputs.items())}
-    first = outputs.get("loss", next(iter(outputs.values())))
-    if first.requires_grad:
-        weights = torch.arange(first.numel(), device=first.device).cos().view(first.shape).to(first.dtype)
-        first.backward(weights)
-        found["gradients"] = {name: own.grad for name, own in model.named_parameters() if own.grad is not None}
+    trained = {name: value for name, value in outputs.items() if value.requires_grad}
+    losses = {name: value for name, value in (trained or outputs).items() if not value.ndim or name == "loss"}
+    found = {name: {name: value} for name, value in outputs.items() if value.ndim}
+    found |= {"loss": losses} if losses else {}
+    if trained:
+        roots = list(losses.values()) or [next(iter(trained.values()))]
+        weights = [torch.arange(root.numel(), device=root.device).cos().view(root.shape).to(root) for root in roots]
+        torch.autograd.backward(roots, weights)
+        if gradients := {name: own.grad for name, own in model.named_parameters() if own.grad is not None}:
+            found["gradients"] = gradients
         model.zero_grad()
     return found
 
 
 def _fresh(value: Any) -> Any:
-    """No run may share a graph or a cache with another."""
-    return value.detach().requires_grad_(value.requires_grad) if torch.is_tensor(value) else copy.deepcopy(value)
+    """No run may share a graph, a cache or memory that it could change with another, or with the caller."""
+    if torch.is_tensor(value):
+        return value.detach().requires_grad_(value.requires_grad).clone()
+    return copy.deepcopy(value)
 
 
 def _errors(found: Mapping[str, Mapping[str, torch.Tensor]], truth: Mapping[str, Any]) -> dict[str, float]:
     """Each parameter's gradient counts alike, however small it is; but not one that is only noise."""
     errors = {}
     for kind, wanted in truth.items():
-        norms = {name: float(value.detach().nan_to_num(0, 0, 0).norm()) for name, value in wanted.items()}
+        norms = {name: float(value.detach().to_dense().nan_to_num(0, 0, 0).norm()) for name, value in wanted.items()}
         least = 1e-3 * statistics.median(norms.values()) or 1e-30
         shares = [
             _distance(found[kind].get(name, value.new_zeros(())).detach(), value.detach()) / max(norms[name], least)
@@ -120,6 +147,7 @@ def _errors(found: Mapping[str, Mapping[str, torch.Tensor]], truth: Mapping[str,
 
 def _distance(found: torch.Tensor, wanted: torch.Tensor) -> float:
     """Both may hold the same infinity, as masked logits do."""
+    found, wanted = found.to_dense(), wanted.to_dense()
     return float((found - wanted).masked_fill(found == wanted, 0).norm())
 
 

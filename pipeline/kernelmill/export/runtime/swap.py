@@ -26,9 +26,14 @@ class Swap:
     def forward_for(self, original: Forward) -> Forward:
         raise NotImplementedError
 
+    def attributes_for(self, base: type[nn.Module]) -> dict[str, Any]:
+        """What the subclass overrides besides `forward`."""
+        return {}
+
     def attach(self, module: nn.Module) -> None:
-        vars(module).pop(_UNDONE, None)
-        module.__class__ = _subclass(type(module), type(module).forward, self)  # type: ignore[arg-type]
+        if not swap_of(module):
+            vars(module).pop(_UNDONE, None)
+            module.__class__ = _subclass(type(module), type(module).forward, self)  # type: ignore[arg-type]
 
     def detach(self, module: nn.Module) -> None:
         if own_class(module) is type(module):  # something has subclassed it since, as FSDP and parametrizations do
@@ -77,7 +82,7 @@ def is_unobserved(module: nn.Module) -> bool:
 def _subclass(base: type[nn.Module], original: Forward, swap: Swap) -> type[nn.Module]:
     def reduce(module: nn.Module, _protocol: int) -> Any:
         """Pickle would look the class up by its name, and find the other."""
-        return _blank, (base, swap, _name_of(original)), module.__getstate__()
+        return _blank, (base, swap, name_of(original)), module.__getstate__()
 
     swapped, undone = swap.forward_for(original), _UNDONE
 
@@ -89,15 +94,16 @@ def _subclass(base: type[nn.Module], original: Forward, swap: Swap) -> type[nn.M
     own_globals = getattr(inspect.unwrap(original), "__globals__", {})
     forward = functools.wraps(original)(types.FunctionType(choose.__code__, own_globals, closure=choose.__closure__))
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    return type(base.__name__, (base,), {**names, "forward": forward, "__reduce_ex__": reduce, "_swap": swap})
+    own = {"forward": forward, "__reduce_ex__": reduce, "_swap": swap}
+    return type(base.__name__, (base,), names | own | swap.attributes_for(base))
 
 
 def _blank(base: type[nn.Module], swap: Swap, proven: str) -> nn.Module:
     """Of the class itself, if that has been given another forward."""
-    return object.__new__(_subclass(base, base.forward, swap) if _name_of(base.forward) == proven else base)  # type: ignore[arg-type]
+    return object.__new__(_subclass(base, base.forward, swap) if name_of(base.forward) == proven else base)  # type: ignore[arg-type]
 
 
-def _name_of(function: Any) -> str:
+def name_of(function: Any) -> str:
     """It tells a wrapper from what it wraps, and is the same in another process."""
     code = getattr(function, "__code__", None)
     return f"{getattr(function, '__globals__', {}).get('__name__')}.{code and code.co_name}"
