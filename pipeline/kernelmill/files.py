@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -25,6 +26,8 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     draft = path.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
         with draft.open("wb") as file:
+            with contextlib.suppress(OSError):  # it is new, or the file system has no modes
+                shutil.copymode(path, draft)
             file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())

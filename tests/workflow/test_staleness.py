@@ -120,7 +120,11 @@ def test_a_check_with_other_settings_and_a_prune_lose_nothing_else(finished, mon
     assert "other settings: container=off" in finished.report("summary.md")
 
     (old,) = [path.parent for path in finished.root.glob("results/*/add/v2/*/write.json")]
-    mine = [old / "my_fix.py", finished.root / "results" / INTERPRETER / "notes/2025/march/plot.png"]
+    mine = [
+        old / "my_fix.py",
+        old / "ir/notes.txt",
+        finished.root / "results" / INTERPRETER / "notes/2025/march/plot.png",
+    ]
     mine.append(finished.root / "reports" / INTERPRETER / "triton_my_log.md")
     for file in mine:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -130,7 +134,7 @@ def test_a_check_with_other_settings_and_a_prune_lose_nothing_else(finished, mon
     assert main(["prune", "--older-than", "0"]) == 0
     assert pending(finished) == set() and "add/v1" not in pending(finished, "seed=5")
     finished.run()
-    assert all(file.exists() for file in mine) and list(old.iterdir()) == mine[:1]
+    assert all(file.exists() for file in mine) and set(old.rglob("*.*")) == set(mine[:2])
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ _OF_A_JOB = re.compile(
     r"\.(json|log|fault|damaged|loaded)"
 )
 _BESIDE_RECORDS = re.compile(
-    r"kernel\.py|reference\.py|repro\.p[yt]|trace\.ndjson\.gz|bridges|ir|night|retried|__pycache__|\.[0-9a-f]{16}\.tmp"
+    r"kernel\.py|reference\.py|repro\.p[yt]|trace\.ndjson\.gz|bridges|night|retried|__pycache__|\.[0-9a-f]{16}\.tmp"
 )
 
 
@@ -43,6 +43,10 @@ def outdated_folders(days: float) -> Iterator[Path]:
 
 def delete_records(folder: Path) -> None:
     """The folder stays if someone has put a file of their own in it."""
+    for listing in folder.glob("ir/*.json.gz"):
+        listing.unlink()
+    with contextlib.suppress(OSError):
+        (folder / "ir").rmdir()
     for path in list(folder.iterdir()):
         if _OF_A_JOB.fullmatch(path.name) or _BESIDE_RECORDS.fullmatch(path.name):
             shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
