@@ -102,6 +102,8 @@ def test_one_right_version_is_exported_on_request(exported, monkeypatch, capfd):
     monkeypatch.chdir(exported[0].parent)
     assert main(["export", "one", "--unfinished", "--config", *CONFIG, "ops=alone"]) == 0
     assert "one.alone(x, y)" in capfd.readouterr().out
+    assert main(["export", "one", "--name", "two", "--unfinished", "--config", *CONFIG, "ops=alone"]) == 2
+    assert "holds the package one: give --name one" in capfd.readouterr().err
     (judged,) = exported[0].parent.glob("results/*/_export/ops/alone/validate/*/validate.json")
     assert json.loads(judged.read_text())["outcome"] == "passed"
 

@@ -15,7 +15,7 @@ from kernelmill.authoring.workbench import Workbench
 from kernelmill.engine.retry import retrying
 from kernelmill.errors import SpecError, UsageError
 from kernelmill.execution.gpus import jobs_per_gpu
-from kernelmill.export.destination import check_room, write_package
+from kernelmill.export.destination import check_room, packages_in, write_package
 from kernelmill.export.interface import parameters_of
 from kernelmill.export.judging import judge_exported
 from kernelmill.export.package import Package
@@ -45,6 +45,8 @@ def export(
     """Raises UsageError, and writes nothing there, if the package would have no function."""
     name = _checked(name or re.sub(r"[-. ]", "_", folder.resolve().name))
     check_room(folder, {})
+    for other in packages_in(folder) - {name}:
+        raise UsageError(f"{folder} holds the package {other}: give --name {other}, or export to another folder")
     plan, earlier = bench.plan(), earlier_ops(folder, name)
     known = sorted([*plan.ops, *plan.broken])
     for op in set(bench.options.ops or ()) - set(known):

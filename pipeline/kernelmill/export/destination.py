@@ -42,6 +42,12 @@ def write_package(folder: Path, files: Files) -> None:
     _Written(files=hashes).write(folder / _LIST)
 
 
+def packages_in(folder: Path) -> set[str]:
+    """Those that an earlier export wrote there, and that have not been deleted."""
+    inits = (Path(name) for name in written_earlier(folder) if (folder / name).exists())
+    return {path.parts[0] for path in inits if path.parts[1:] == ("__init__.py",)}
+
+
 def written_earlier(folder: Path) -> dict[str, list[str]]:
     try:
         written = _Written.read_if_present(folder / _LIST)
