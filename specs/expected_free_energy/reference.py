@@ -6,7 +6,7 @@ EPS = 1e-8
 
 
 def reference(observations, beliefs, policies):
-    q, o = beliefs[:, None], observations[:, None]
+    q, o = beliefs[..., None, :], observations[..., None, :]
     return (q * torch.log((q + EPS) / (policies + EPS)) - q * o * policies).sum(-1)
 
 

@@ -7,7 +7,9 @@ LOGITS_AT_ONCE = 2**27
 
 
 def reference(x, weight, target, *, reduction="mean"):
-    return F.cross_entropy(F.linear(x, weight).float(), target, reduction=reduction)
+    """The classes come last, whatever leads: torch would read them from the second dimension."""
+    loss = F.cross_entropy(F.linear(x, weight).float().flatten(0, -2), target.flatten(), reduction=reduction)
+    return loss.view_as(target) if reduction == "none" else loss
 
 
 def in_pieces(x, weight, target, *, reduction):

@@ -93,6 +93,39 @@ def test_dimensions_and_arguments_that_mean_something_else_keep_torchs_meaning(l
     assert "an argument that the spec does not" in winners.explain(winners.softmax, x, -1, torch.float64)
     with pytest.raises(RuntimeError):
         winners.rms_norm(x, normal(5))
+
+    # Leading dimensions are rows with other arguments too, and where a size happens to equal another.
+    target, weight = torch.tensor([[0, 1, 2, 3], [3, 3, 0, 1]]), normal(4, 4)
+    by_rows = lambda x, target, **named: F.cross_entropy(x.mT, target, **named)
+    for named in {"ignore_index": 3, "reduction": "none"}, {"label_smoothing": 0.1}:
+        served(winners.cross_entropy, by_rows, x[:, :3], target[:, :3], **named, by="torch")
+    served(winners.linear_cross_entropy, lambda x, w, t: by_rows(x @ w.T, t), x, weight, target, by="torch")
+    one_by_one = lambda o, q, pi: torch.stack([winners.expected_free_energy(*each, pi) for each in zip(o, q)])
+    positive = x.abs(), x.exp(), weight.abs()
+    torch.testing.assert_close(winners.expected_free_energy(*positive), one_by_one(*positive))
+    compiled = torch.compile(winners.cross_entropy, fullgraph=True, dynamic=True, backend="aot_eager")
+    for count in 3, 4:
+        given = x[:, :count].clone(), target[:, :count].clone()
+        torch.testing.assert_close(compiled(*given), winners.cross_entropy(*given))
+
+    def with_more(x, ops):
+        loss = ops.cross_entropy(x[0], target[0], label_smoothing=0.1)
+        return loss, ops.softmax(x, -1, dtype=torch.float64)
+    compiled = torch.compile(with_more, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x, winners), with_more(x, F))
+    assert winners.vector_add(x, 2.0, alpha=3).equal(x + 6)
+
+    q, k, v = normal(3, 2, 4, 5, 64)
+    compiled = torch.compile(winners.attention, fullgraph=True, dynamic=True, backend="aot_eager")
+    both = compiled, F.scaled_dot_product_attention
+    torch.testing.assert_close(*(torch.autograd.grad(f(q.requires_grad_(), k, v).square().sum(), q) for f in both))
+
+    # Caches that are halves of one tensor are written to as well.
+    (q, k, v), angles, places = normal(3, 3, 2, 8).half(), normal(9, 4).half(), torch.tensor([1, 6, 3])
+    joint, apart = torch.zeros(3, 2, 4, 2, 8).half(), torch.zeros(2, 3, 4, 2, 8).half()
+    for caches in joint.unbind(1), apart:
+        winners.kv_append(q, k, v, angles, angles, places, *caches, places)
+    assert apart.any() and joint.transpose(0, 1).equal(apart)
     """
     run(library, "cpu", script)
 

@@ -103,7 +103,7 @@ class Operator:
             self._masked = next(at for at, rule in enumerate(self.limits.inputs) if isinstance(rule, TensorRule))
             for each in self._private, *([self._boxed.operator] if self._floats else []):
                 differentiate_mask(each, self._masked, self._library)
-        elif self.seeds_torch or not self.is_traceable:
+        else:
             self._opaque = Opaque(self._library, name, self.schema, self._on_copies, self._outline_on_copies)
         if self.training_routes:
             run, outline = (lambda *v: listed(self._with_gradients(v))), (lambda *v: listed(self._outline(*v)))
@@ -157,12 +157,17 @@ class Operator:
         """`more` may stand where the reference has the inputs that the spec passes by name."""
         self.chooser.allow_torch(MORE_ARGUMENTS)
         self._count("torch", values)
-        given, named = self._as_passed(values)
-        named = {
-            name: value for name, value in named.items() if name not in self.defaults or self.defaults[name] != value
-        }
-        with keeping_generators() if self.seeds_torch else contextlib.nullcontext():
-            return self.reference(*given, *more, **named, **others)
+
+        def call(own: Sequence[Any]) -> Any:
+            given, named = self._as_passed(own)
+            named = {name: v for name, v in named.items() if name not in self.defaults or self.defaults[name] != v}
+            with keeping_generators() if self.seeds_torch else contextlib.nullcontext():
+                return self.reference(*given, *more, **named, **others)
+
+        folding = self._folding(values)
+        if folding and not folding.rule.is_references:
+            return folding.restored(call(folding.flat(values)))
+        return self._layouts.on_dense(call, values)
 
     def _count(self, kind: str, values: Sequence[Any]) -> None:
         if not (torch.compiler.is_compiling() or any(map(is_fake, tensors_in(values)))):
@@ -170,7 +175,7 @@ class Operator:
 
     def _by_reference(self, values: Sequence[Any]) -> Any:
         with keeping_generators() if self.seeds_torch else contextlib.nullcontext():
-            return self._apply(self.reference, values)
+            return self._layouts.on_dense(lambda dense: self._apply(self.reference, dense), values)
 
     def _new_among(self, result: Any) -> Any:
         if not self.returned_inputs:
@@ -215,7 +220,12 @@ class Operator:
             return self._traced_torch(values)
         if is_traced and (self.seeds_torch or not self.is_traceable):
             return self._by_opaque_torch(values)
-        return self.by_torch(*self._layouts.for_seed(values))
+        try:
+            return self.by_torch(*self._layouts.for_seed(values))
+        except TypeError:  # it may give torch a symbolic size, or a comparison of two, where only a constant will do
+            if not is_traced or self.limits.changed(values):
+                raise
+            return self._by_opaque_torch(values)
 
     def _traced_torch(self, values: Sequence[Any]) -> Any:
         """The compiler can then fuse its steps. A reference may be stricter without values than with them."""

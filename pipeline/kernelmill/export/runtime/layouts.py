@@ -1,10 +1,11 @@
-"""The strides that an op's results are promised to have, whatever serves the call."""
+"""The strides that an op's results and inputs are promised to have, whatever serves the call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 
 from kernelmill.export.runtime.arguments import tensors_in
 from kernelmill.export.runtime.limits import ScalarRule, TensorRule
@@ -38,6 +39,22 @@ class Layouts:
             return value if is_dense else self.blank_like(value).copy_(value)
 
         return list(map(laid_out, self.inputs, values))
+
+    def on_dense(self, reference: Callable[[Sequence[Any]], Any], values: Sequence[Any]) -> Any:
+        """A reference may count on the spec's `contiguous` for an input that it changes: `flatten` copies any other."""
+        places = [
+            at
+            for at, (rule, value) in enumerate(zip(self.inputs, values, strict=True))
+            if isinstance(rule, TensorRule) and rule.mutated and rule.dense and not rule.order
+            if isinstance(value, torch.Tensor) and not value.is_contiguous()
+        ]
+        if not places:
+            return reference(values)
+        dense = [value.contiguous() if at in places else value for at, value in enumerate(values)]
+        result = reference(dense)
+        for at in places:
+            values[at].copy_(dense[at])
+        return tree_map(lambda each: next((values[at] for at in places if each is dense[at]), each), result)
 
     def _order_for(self, rank: int) -> list[int]:
         """torch.compile has to know a result's strides beforehand, whereas a kernel may return any."""

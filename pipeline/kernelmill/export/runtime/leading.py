@@ -1,5 +1,6 @@
 """Lets an op that works row by row take any number of leading dimensions, by folding them into one."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -54,6 +55,8 @@ class Leading:
     def folding(self, values: Sequence[Any], reference: Callable[[Sequence[Any]], Any]) -> Folding | None:
         """None if the call has the spec's ranks, or if its dimensions mean something else than rows."""
         tensors = {at: values[at] for at in self.ranks if values[at] is not None}
+        if not all(isinstance(each, torch.Tensor) for each in tensors.values()):
+            return None
         extra = next((tensors[at].ndim - self.ranks[at] for at in self.places if at in tensors), 0)
         if not extra or extra < -1 or any(each.layout != torch.strided or each.is_nested for each in tensors.values()):
             return None
@@ -64,11 +67,27 @@ class Leading:
             return None
         if not all(_folds_in_place(tensors[at], extra + 1) for at in self.changed if at in self.places):
             return None
-        for rule in self.rules:
-            if rule.adds_dimensions == (extra > 0) and all(values[at] == own for at, own in rule.scalars.items()):
-                has_meaning = not rule.is_references and _takes(reference, values)
-                return None if has_meaning else Folding(self.places, leading, rule)
-        return None
+        rule = _rule_for(values, [rule for rule in self.rules if rule.adds_dimensions == (extra > 0)])
+        if rule and not rule.is_references:
+            # Whether the reference takes the call may turn on sizes that are equal, so compiled code has to ask too.
+            for at in (at for at in self.places if at in tensors):
+                for size, other in itertools.product(leading, tensors[at].shape[extra + 1 :]):
+                    bool(size == other)
+            if _takes(reference, values):
+                return None
+        return Folding(self.places, leading, rule) if rule else None
+
+
+def _rule_for(values: Sequence[Any], rules: Sequence[Rule]) -> Rule | None:
+    """A number that no rule has, such as another `ignore_index`, counts for nothing if the rules' numbers do not."""
+    for rule in rules:
+        if all(values[at] == own for at, own in rule.scalars.items()):
+            return rule
+    near = [
+        rule for rule in rules if all(values[at] == own for at, own in rule.scalars.items() if type(own) is not int)
+    ]
+    is_clear = len(near) > 1 and all(rule.results == near[0].results and not rule.is_references for rule in near)
+    return near[0] if is_clear else None
 
 
 def _folds_in_place(tensor: torch.Tensor, count: int) -> bool:
