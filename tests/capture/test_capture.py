@@ -137,6 +137,7 @@ def test_a_script_gives_the_same_results_however_it_uses_torch(tmp_path, monkeyp
     assert calls["rms_norm", 2] == 1  # recognised within torch.func's transforms
     assert calls["layer_norm", 3] == 2  # not compiled
     assert calls["layer_norm", 10] == 3  # once before the fork, and twice in the child
+    assert calls["layer_norm", 12] == 24  # from four threads
     assert calls["dropout", 9] == 2 and {unit.values["p"].value for unit in units if unit.name == "dropout"} == {0.25}
     assert calls["dropout", 11] == 1 and "swiglu" in {unit.name for unit in units}  # it is no part of the activation
 

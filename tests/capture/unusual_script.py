@@ -3,6 +3,7 @@
 import multiprocessing
 import random
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -100,11 +101,18 @@ def gated(x):
     return GatedWithDropout()(x)
 
 
+def threaded(x):
+    """The recorder traces each new class of module, while the other threads go on."""
+    models = [type(f"Block{at}", (Block,), {})() for at in range(12)]
+    with ThreadPoolExecutor(4) as pool:
+        return sum(pool.map(lambda model: model(model(x)), models))
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     for seed in torch.manual_seed, random.seed, np.random.seed:
         seed(0)
     uses = transformed, compiled, hooked, drawing, lazy, scripted, traced, with_other_numbers, forked, gated
-    for rows, use in enumerate(uses, start=2):
+    for rows, use in enumerate((*uses, threaded), start=2):
         print(use.__name__, f"{use(torch.randn(rows, 16)).sum().item():.3f}", flush=True)

@@ -142,6 +142,9 @@ def test_a_module_that_only_looks_like_an_op_is_left(library):
     assert ran() == {"rms_norm": 3, "layer_norm": 1, "gelu": 1, "softmax": 1} and state.equal(torch.get_rng_state())
     alike[0].gain = 2
     same(alike[0](x), 2 * wanted[0])
+    prefix = norm(lambda m, y: y * m.weight[: y.shape[-1]])
+    wanted, _ = prefix(x[..., :8]), winners.apply(prefix)
+    same(prefix(x[..., :8]), wanted)
     """
     run(library, script)
 
@@ -194,6 +197,8 @@ def test_the_model_works_as_before(library, tmp_path):
     def gradient_of_logits(model):
         outputs, seen = model(words, labels=words), []
         alone = torch.autograd.grad(outputs.loss, [outputs.logits, model.lm_head.weight])
+        (slope,) = torch.autograd.grad((outputs := model(words, labels=words)).loss, outputs.logits, create_graph=True)
+        alone += torch.autograd.grad(100 * slope.square().sum(), model.lm_head.weight)  # a gradient penalty
         (named := model(words, labels=words)).loss.backward(inputs=[named.logits])
         outputs = model(words, labels=(labels := words.clone()))
         outputs.logits.retain_grad()
@@ -307,6 +312,7 @@ def test_what_changes_after_apply_counts_and_apply_itself_changes_nothing(librar
             patch.setattr(*change)
             same(*map(step, both))
             same(step(copy.deepcopy(model)), step(both[0]))
+            assert ("" in winners.apply(made("Llama")).left) == ("cross_entropy" in change[1])
     for kind in "ForMaskedLM", "ForCausalLM":
         model.loss_type = both[0].loss_type = kind
         ran()
@@ -402,12 +408,19 @@ def test_a_proof_gives_each_run_the_same_inputs_and_random_numbers(library):
     own = torch.Generator()
     proof = winners.prove(Noisy(lambda: torch.randn(8, generator=own)), x)
     assert not proof.passed and "even without the ops" in str(proof)
+    net = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))
+    net.register_forward_hook(lambda own, _, y: (own[0].bias[0].exp(), y, y.mean()))  # the last is nearly zero
+    net[1].register_full_backward_hook(lambda *_: reached.append(1))
+    reached = []
+    winners.use("kernels")
+    assert winners.prove(net, x).passed and reached
+    winners.use("fastest")
     assert winners.prove(made("Llama"), words, past_key_values=transformers.DynamicCache()).passed
 
     import dataclasses, torch.nn.utils.prune
     net, kept = nn.Sequential(nn.LeakyReLU(0.5, inplace=True), nn.Linear(8, 8), nn.GELU()), (x := x.detach()).clone()
     nn.utils.prune.l1_unstructured(net[1], "weight", 0.2)
-    Outputs = dataclasses.make_dataclass("Outputs", ["y"])
+    Outputs = dataclasses.make_dataclass("Outputs", ["y"], slots=True)
     net.register_forward_hook(lambda _, __, y: Outputs(y))
     assert winners.prove(net, x).errors["y"][0] == 0 and x.equal(kept)
     assert "gradients" in winners.prove(nn.Embedding(40, 8, sparse=True), words).errors

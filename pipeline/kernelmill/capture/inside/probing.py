@@ -10,13 +10,15 @@ from torch import nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
+from kernelmill.export.runtime.tracing import OneThread
+
 
 def is_tracing() -> bool:
     """Then a look at a size would become part of the script's graph, and the sizes may be no numbers."""
     return (
         torch.compiler.is_dynamo_compiling()  # first, since a strict torch.export could not trace the others
         or torch._C._is_tracing()
-        or is_fx_symbolic_tracing()
+        or (is_fx_symbolic_tracing() and not OneThread.turn.locked())  # else it is the recorder's, in another thread
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
     )
 

@@ -14,6 +14,7 @@ from torch import fx, nn
 
 from kernelmill.export.runtime.leaves import Op
 from kernelmill.export.runtime.limits import Interval, Limits, ScalarRule, TensorRule
+from kernelmill.export.runtime.tracing import OneThread
 
 _MOST_MEMBERS = 8
 _HOOKS = re.compile(r"_(for|back)ward_(pre_)?hooks$")  # a copy of one would take along all that it has collected
@@ -51,12 +52,12 @@ def _rule(name: str, given: Mapping[str, Any]) -> TensorRule | ScalarRule:
     return ScalarRule(name, Interval(*given["float"]) if "float" in given else given["levels"])
 
 
-class _ThroughChildren(fx.Tracer):
+class _ThroughChildren(OneThread):
     proxy_buffer_attributes = True
 
     def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         """Without its hooks or the global ones, which would hand the script a proxy."""
-        return m.forward(*args, **kwargs)
+        return (m.forward if self.is_own_thread() else forward)(*args, **kwargs)
 
 
 def as_reference(module: nn.Module, args: Sequence[Any]) -> tuple[str, dict[str, torch.Tensor]] | str:
@@ -64,6 +65,8 @@ def as_reference(module: nn.Module, args: Sequence[Any]) -> tuple[str, dict[str,
     members = dict(module.named_parameters()) | dict(module.named_buffers())
     if len(members) > _MOST_MEMBERS:
         return f"it has more than {_MOST_MEMBERS} parameters"
+    if any("forward" in vars(each) for each in module.modules()):
+        return "its forward, or a child's, has been replaced"
     blanks: dict[int, Any] = {id(each): _blank_like(each) for each in members.values()}
     blanks |= {id(hooks): {} for each in module.modules() for name, hooks in vars(each).items() if _HOOKS.match(name)}
     try:

@@ -63,6 +63,7 @@ class Leaf(Swap):
     function: Callable[..., Any]
     arguments: tuple[tuple[str, Any], ...]  # in the spec's order: None for the input, a Member, or (a value,)
     settings: Settings
+    width: int | None  # of the input, if its parameters tell it
     dtypes: tuple[torch.dtype, ...]
     own_dtypes: tuple[torch.dtype | None, ...]  # that the spec gives the members; None: the input's
     is_torchs: bool  # then autocast treats it as it does the op's reference
@@ -71,6 +72,7 @@ class Leaf(Swap):
     def forward_for(self, original: Forward) -> Forward:
         function, settings, dtypes, is_torchs = self.function, self.settings, self.dtypes, self.is_torchs
         first, own_dtypes, effects = self.arguments[0][0], self.own_dtypes, dict(self.effects)
+        last = self.width and (self.width,)
         members = [(name, given.name) for name, given in self.arguments if isinstance(given, Member)]
         constants = {name: given[0] for name, given in self.arguments[1:] if not isinstance(given, Member)}
 
@@ -93,7 +95,7 @@ class Leaf(Swap):
         def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             x = args[0] if len(args) == 1 and not kwargs else None
             is_taken = isinstance(x, torch.Tensor) and x.dtype in dtypes and has_plain_strides(x)
-            if not (is_taken and still_hold(settings, self)):
+            if not (is_taken and still_hold(settings, self)) or (last and args[0].shape[-1:] != last):
                 return original(self, *args, **kwargs)
             given = {first: x, **constants}
             for name, member in members:
@@ -144,6 +146,7 @@ def recognise_leaf(module: nn.Module, ops: Ops) -> Leaf:
                 op.function,
                 arguments=tuple(zip(op.parameters, (None, *arguments), strict=True)),
                 settings=probe.settings,
+                width=width,
                 dtypes=tuple(getattr(torch, dtype) for dtype in op.limits.dtypes),
                 own_dtypes=tuple(own_dtypes.values()),
                 is_torchs=own_class(module).forward.__module__.startswith("torch.nn."),

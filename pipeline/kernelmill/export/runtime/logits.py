@@ -18,7 +18,7 @@ class LazyLogits(torch.Tensor):
     operands: tuple[torch.Tensor, torch.Tensor]  # as autograd knows them
     _factors: tuple[torch.Tensor, torch.Tensor]
     computed: torch.Tensor | None
-    watched: list[torch.Tensor]  # its factors, once someone wants to see its gradient
+    watched: list[torch.Tensor]  # its operands, once someone wants to see its gradient
 
     def __new__(cls, hidden: torch.Tensor, weight: torch.Tensor) -> "LazyLogits":
         shape = *hidden.shape[:-1], len(weight)
@@ -45,7 +45,7 @@ class LazyLogits(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _WATCHING and not any(map(_is_fsdps, args[1:])):
             for lazy in (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)):
-                lazy.watched[:] = lazy._factors
+                lazy.watched[:] = lazy.operands
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
@@ -113,9 +113,10 @@ class _Either(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
         if (logits := ctx.logits()) is not None and logits.retains_grad:  # as under `backward(inputs=[logits])`
-            ctx.watched[:] = logits._factors
+            ctx.watched[:] = logits.operands
         if not ctx.watched:
             return grads[0], None, None
-        values = _product(*ctx.watched).requires_grad_()  # the caller may have changed its own logits in place
+        keeps_graph = torch.is_grad_enabled()
         with torch.enable_grad():
-            return None, *torch.autograd.grad(ctx.loss_of(values), values, grads), None
+            values = _product(*ctx.watched)  # the caller may have changed its own logits in place
+            return None, *torch.autograd.grad(ctx.loss_of(values), values, grads, create_graph=keeps_graph), None

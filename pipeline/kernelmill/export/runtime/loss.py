@@ -63,7 +63,8 @@ class CausalLoss(Swap):
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or kwargs.get("labels") is None or not torch.is_grad_enabled():
                 return original(self, *args, **kwargs)
-            token = _lazy_head.set(self.get_output_embeddings() if _code_of(self.loss_function) == proven else None)
+            is_proven = isinstance(own := self.loss_function, _Loss) or _code_of(own) == proven  # inside another model
+            token = _lazy_head.set(self.get_output_embeddings() if is_proven else None)
             try:
                 return original(self, *args, **kwargs)
             finally:
@@ -132,7 +133,8 @@ def recognise_loss(module: Any, ops: Ops) -> CausalLoss:
         raise Unlike
     if own_class(head) is not nn.Linear or swap_of(head) or head.bias is not None:
         raise Unlike("its head has a bias or a wrapper")
-    if not getattr(own := module.loss_function, "__module__", "").startswith("transformers."):
+    code = _code_of(own := module.loss_function)
+    if not all(name.startswith(("transformers.", "torch.")) for name in code):
         raise Unlike("it has a loss function of its own")
     labels = torch.tensor([[1, 4, _IGNORED, 6], [0, 2, 2, 5]], device="cpu")
 
@@ -147,4 +149,4 @@ def recognise_loss(module: Any, ops: Ops) -> CausalLoss:
         both = (functools.partial(each, labels=labels, **more) for each in (by_model, functools.partial(_fused, by_op)))
         if not agree(next(both), next(both), [normal(2, 4, 5), normal(7, 5)]):
             raise Unlike("its loss is not the cross entropy of the next token")
-    return CausalLoss(_OP, op.function, Head(_OP, op.explain), _code_of(own))
+    return CausalLoss(_OP, op.function, Head(_OP, op.explain), code)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import inspect
 import re
 import statistics
 import time
@@ -88,40 +89,54 @@ def prove(model: nn.Module, ops: Ops, args: Sequence[Any], named: Mapping[str, A
 
 def _copy_of(model: nn.Module) -> nn.Module:
     """Pruning and `weight_norm` keep a computed weight, which deepcopy refuses."""
-    kept = (value for module in model.modules() for value in vars(module).values() if torch.is_tensor(value))
-    copied = copy.deepcopy(model, {id(value): value.detach().clone() for value in kept if not value.is_leaf})
-    for (name, own), other in zip(model.named_modules(), copied.modules(), strict=True):
-        if "forward" in vars(own) and own.forward is other.forward and list(own.parameters()):
+    for name, module in model.named_modules():
+        if _holds_a_module(vars(module).get("forward")):
             raise ValueError(
                 f"prove cannot copy {name or 'the model'}: its forward was replaced by a function, which would go on "
                 "calling the original. Bind that function with types.MethodType"
             )
-    return copied
+    kept = (value for module in model.modules() for value in vars(module).values() if torch.is_tensor(value))
+    return copy.deepcopy(model, {id(value): value.detach().clone() for value in kept if not value.is_leaf})
+
+
+def _holds_a_module(function: Any) -> bool:
+    """One with parameters, or a method of one. A copy of the model shares its plain functions."""
+    if not inspect.isfunction(function):
+        return False
+    names = inspect.getclosurevars(function)
+    held = (*names.nonlocals.values(), *names.globals.values(), *(function.__defaults__ or ()))
+    owners = (getattr(each, "__self__", each) for each in held)
+    return any(isinstance(owner, nn.Module) and list(owner.parameters()) for owner in owners)
 
 
 def _step(model: nn.Module, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, dict[str, torch.Tensor]]:
-    """The losses are its single numbers, less those without a gradient, such as an accuracy, if others have one.
-
-    Without a loss, the gradients are those of a fixed sum of its first output.
-    """
+    """Without an output named loss, all single numbers stand in for it, and the first tensor adds to the gradients."""
     args, named = tree_map(_fresh, (list(args), dict(named)))
-    returned = tree_map(lambda v: vars(v) if dataclasses.is_dataclass(v) else v, model(*args, **named))
-    leaves = tree_flatten_with_path(returned)[0]
+    leaves = tree_flatten_with_path(tree_map(_opened, model(*args, **named)))[0]
     outputs = {".".join(re.findall(r"\w+", keystr(path))) or "output": v for path, v in leaves if is_float(v)}
     if not outputs:
         raise ValueError("the model returns no floating tensor to compare")
-    trained = {name: value for name, value in outputs.items() if value.requires_grad}
-    losses = {name: value for name, value in (trained or outputs).items() if not value.ndim or name == "loss"}
     found = {name: {name: value} for name, value in outputs.items() if value.ndim}
-    found |= {"loss": losses} if losses else {}
-    if trained:
-        roots = list(losses.values()) or [next(iter(trained.values()))]
+    trained = [value for value in outputs.values() if value.requires_grad]
+    losses = [outputs["loss"]] if "loss" in outputs else [v for v in trained or outputs.values() if not v.ndim]
+    if losses:  # as one vector, so that a number near zero counts for little
+        found["loss"] = {"loss": torch.cat([loss.detach().flatten().float() for loss in losses])}
+    roots = [loss for loss in losses if loss.requires_grad]
+    if not (roots and "loss" in outputs):
+        roots += [value for value in trained if value.ndim][:1]
+    if roots:
         weights = [torch.arange(root.numel(), device=root.device).cos().view(root.shape).to(root) for root in roots]
         torch.autograd.backward(roots, weights)
         if gradients := {name: own.grad for name, own in model.named_parameters() if own.grad is not None}:
             found["gradients"] = gradients
         model.zero_grad()
     return found
+
+
+def _opened(value: Any) -> Any:
+    if not dataclasses.is_dataclass(value):
+        return value
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
 def _fresh(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Shows that a forward takes the same steps on all inputs. Values could not tell what it does on another branch."""
 
 import operator
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,27 @@ class Unlike(Exception):
     """A module cannot be shown to compute an op. The message says why."""
 
 
-class _OneLevel(fx.Tracer):
+class OneThread(fx.Tracer):
+    """A trace patches nn.Module for the whole process. Other threads' calls pass through, and traces take turns."""
+
+    turn = threading.Lock()
+
+    def trace(self, *args: Any, **kwargs: Any) -> fx.Graph:
+        self._thread = threading.current_thread()
+        with self.turn:
+            return super().trace(*args, **kwargs)
+
+    def is_own_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        return super().call_module(m, forward, args, kwargs) if self.is_own_thread() else forward(*args, **kwargs)
+
+    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: Any) -> Any:
+        return super().getattr(attr, attr_val, parameter_proxy_cache) if self.is_own_thread() else attr_val
+
+
+class _OneLevel(OneThread):
     """It answers a forward's questions about dtypes as it is told to, and then with no."""
 
     def __init__(self, *answers: bool) -> None:
