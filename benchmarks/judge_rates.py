@@ -10,6 +10,7 @@ Each kernel is judged by itself, without the cases that others have failed.
 import argparse
 import contextlib
 import functools
+import io
 import multiprocessing
 import os
 import random
@@ -59,7 +60,9 @@ def library() -> Plan:
 
 
 def probe() -> EnvironmentRecord:
-    return probe_environment(settle(Options(), find_gpu()))
+    """It tests compute-sanitizer with a kernel that crashes on purpose, whose output would only alarm."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        return probe_environment(settle(Options(), find_gpu()))
 
 
 def examine(environment: EnvironmentRecord, task: Task) -> tuple[str, float]:
