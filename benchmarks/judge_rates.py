@@ -10,7 +10,6 @@ Each kernel is judged by itself, without the cases that others have failed.
 import argparse
 import contextlib
 import functools
-import io
 import multiprocessing
 import os
 import random
@@ -61,7 +60,7 @@ def library() -> Plan:
 
 def probe() -> EnvironmentRecord:
     """It tests compute-sanitizer with a kernel that crashes on purpose, whose output would only alarm."""
-    with contextlib.redirect_stdout(io.StringIO()):
+    with contextlib.redirect_stdout(None):
         return probe_environment(settle(Options(), find_gpu()))
 
 
